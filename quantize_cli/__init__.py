@@ -1,0 +1,1 @@
+"""Quantize arrays and safetensors checkpoints."""
