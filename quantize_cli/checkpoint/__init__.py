@@ -1,0 +1,1 @@
+"""Safetensors files and model folders. This package knows nothing of quantization."""

@@ -1,0 +1,1 @@
+"""The compressed-tensors vocabulary: stored tensors, the config, and what each runtime accepts."""

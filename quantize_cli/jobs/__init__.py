@@ -1,0 +1,1 @@
+"""Carry out a plan; validate, inspect and dequantize. Nothing here prints."""

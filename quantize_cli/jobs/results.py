@@ -1,0 +1,78 @@
+"""What the jobs return. `--json` prints these, so a field, once released, keeps its name and meaning."""
+
+from dataclasses import dataclass
+
+from quantize_cli.numerics.deviation import Deviation
+from quantize_cli.planning.plan import Verdict
+
+
+@dataclass(frozen=True, slots=True)
+class ErrorFigures:
+    max_abs_error: float
+    mean_abs_error: float
+    relative_error: float | None
+    """None where it is infinite: the original is all zeros and the rebuilt weight is not."""
+    sqnr_db: float | None
+    """None where it is not finite, as for a weight that is rebuilt exactly."""
+
+    @staticmethod
+    def of(deviation: Deviation) -> "ErrorFigures":
+        relative = deviation.relative_error
+        return ErrorFigures(
+            deviation.max_abs_error,
+            deviation.mean_abs_error,
+            relative if relative < float("inf") else None,
+            deviation.sqnr_db if 0 < relative < float("inf") else None,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedTensor:
+    name: str
+    shape: tuple[int, ...]
+    scheme: str | None
+    """None for a tensor that is kept dense."""
+    activations: str | None
+    reason: str
+    decided_by: str
+    source_bytes: int
+    output_bytes: int
+    bits_per_weight: float
+    error: ErrorFigures | None
+    """None for a kept tensor, and in a dry run."""
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizeResult:
+    source: str
+    output: str | None
+    """None in a dry run."""
+    method: str
+    read_weights: bool
+    """False for a dry run that needed the headers alone."""
+    source_bytes: int
+    """The size of the source's weight files."""
+    output_bytes: int
+    """The size of the output's weight files, headers included. A dry run gives it exactly."""
+    shards: int
+    bits_per_weight: float
+    """Over all tensors, with scales and zero points."""
+    quantized_bits_per_weight: float
+    """The same, over the quantized tensors alone."""
+    error: ErrorFigures | None
+    verdicts: tuple[Verdict, ...]
+    left_out: tuple[str, ...]
+    warnings: tuple[str, ...]
+    tensors: tuple[PlannedTensor, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class DequantizeResult:
+    source: str
+    output: str
+    source_bytes: int
+    output_bytes: int
+    decoded_tensors: int
+    copied_tensors: int
+    left_out: tuple[str, ...]
+    warnings: tuple[str, ...]

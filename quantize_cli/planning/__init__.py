@@ -1,0 +1,1 @@
+"""Tensor roles + policy + headers → a plan. This package never reads a weight."""

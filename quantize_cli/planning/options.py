@@ -1,0 +1,29 @@
+"""What the user asked for, before any of it is checked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    """The flags of `qz quantize` that affect its result. None defers to the policy or a default."""
+
+    scheme: str | None = None
+    group: int | None = None
+    block: str | None = None
+    """Rows by columns, such as `128x128`."""
+    flat: int | None = None
+    granularity: str | None = None
+    axis: int | None = None
+    asymmetric: bool | None = None
+    scale_dtype: str | None = None
+    policy: Path | str | None = None
+    ignore: Sequence[str] = ()
+    min_sqnr: float | None = None
+    method: str | None = None
+    runtime: str | None = None
+    tp: int | None = None
+    strict: bool | None = None
+    max_shard_size: int | str | None = None
+    """Bytes, or a size such as `500MB`."""

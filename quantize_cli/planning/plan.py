@@ -1,0 +1,51 @@
+"""Everything about an output that can be known before a weight is read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from quantize_cli.checkpoint.tensors import TensorSpec
+from quantize_cli.compressed.encodings import Encoding, Part, stored_tensors
+from quantize_cli.compressed.weights import Weight
+from quantize_cli.numerics.schemes import Method
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    source: Weight
+    encoding: Encoding | None
+    """None keeps the tensor dense."""
+    reason: str
+    """Why it is kept, or why its scheme is not the one asked for; otherwise empty."""
+    decided_by: str
+    """`default`, a flag, or a place in the policy."""
+
+    @property
+    def outputs(self) -> dict[Part, TensorSpec]:
+        source = self.source
+        if self.encoding is None:
+            return {Part.VALUES: TensorSpec(source.name, source.dtype, source.shape)}
+        return stored_tensors(source.name, source.shape, self.encoding)
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    runtime: str
+    loads: Literal["yes", "no", "unknown"]
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    decisions: tuple[Decision, ...]
+    """One for each weight of the source, in its order."""
+    shared_global_scales: tuple[tuple[str, ...], ...]
+    """Sets of weights, by name, that a runtime fuses and so must share one global scale."""
+    config: Mapping[str, Any]
+    """The output's whole `config.json`."""
+    method: Method
+    max_shard_size: int
+    options: Mapping[str, Any]
+    """The settings in force, policy rules included, as plain JSON values without a path."""
+    verdicts: tuple[Verdict, ...]
+    warnings: tuple[str, ...]
