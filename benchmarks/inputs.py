@@ -1,0 +1,177 @@
+"""Seeded BF16 checkpoints for the benchmarks, written in flat memory with numpy alone."""
+
+import json
+import math
+import shutil
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Shapes = dict[str, tuple[int, ...]]
+
+TILE_VALUES = 1 << 17
+# Trained weights are bell-shaped with a deviation near 0.02, and with heavier tails than a normal curve.
+BELL = (np.random.default_rng(0).standard_t(10, 1 << 16) * 0.018).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    shapes: Shapes
+    config: dict[str, Any] | None
+    shards: int
+
+
+def llama(hidden: int, intermediate: int, layers: int, vocabulary: int, shards: int) -> Recipe:
+    config = _config(hidden, layers, vocabulary) | {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "intermediate_size": intermediate,
+    }
+    return Recipe(_decoder(config, _mlp("mlp", hidden, intermediate)), config, shards)
+
+
+def mixture(hidden: int, intermediate: int, layers: int, experts: int, shards: int) -> Recipe:
+    config = _config(hidden, layers, vocabulary=32000) | {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "moe_intermediate_size": intermediate,
+        "num_experts": experts,
+        "num_experts_per_tok": 8,
+    }
+    block: Shapes = {"self_attn.q_norm": (128,), "self_attn.k_norm": (128,), "mlp.gate": (experts, hidden)}
+    for expert in range(experts):
+        block |= _mlp(f"mlp.experts.{expert}", hidden, intermediate)
+    return Recipe(_decoder(config, block), config, shards)
+
+
+def one_tensor(rows: int, columns: int) -> Recipe:
+    return Recipe({"model.layers.0.mlp.down_proj.weight": (rows, columns)}, None, 1)
+
+
+# For each input: the function that describes it, its real dimensions, and small ones for trying the script.
+INPUTS = {
+    "llama-4gb": (llama, (4096, 14336, 8, 32000, 4), (512, 1792, 8, 4000, 4)),
+    "llama-0.4gb": (llama, (2048, 7168, 3, 8000, 4), (256, 896, 3, 1000, 4)),
+    "tensor-4gb": (one_tensor, (61440, 32768), (7680, 4096)),
+    "tensor-0.4gb": (one_tensor, (6144, 32768), (768, 4096)),
+    "moe-4gb": (mixture, (256, 128, 78, 256, 4), (256, 128, 4, 64, 4)),
+    "shards-1000": (llama, (512, 1792, 143, 4000, 1000), (128, 256, 143, 1000, 1000)),
+}
+
+
+def generated(name: str, cache: Path, *, small: bool = False) -> Path:
+    """The folder of the input `name`, which is written unless an earlier run left it in `cache`."""
+    folder = cache / (f"{name}-small" if small else name)
+    if not folder.exists():
+        describe, real, reduced = INPUTS[name]
+        partial = folder.with_name(folder.name + ".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        write_checkpoint(partial, describe(*(reduced if small else real)))
+        partial.rename(folder)
+    return folder
+
+
+def write_checkpoint(folder: Path, recipe: Recipe) -> None:
+    folder.mkdir(parents=True)
+    if recipe.config is not None:
+        (folder / "config.json").write_text(json.dumps(recipe.config, indent=2))
+    if recipe.shards == 1:
+        _write_shard(folder / "model.safetensors", recipe.shapes)
+        return
+    weight_map = {}
+    for number, shapes in enumerate(_split(recipe.shapes, recipe.shards), 1):
+        file = f"model-{number:05}-of-{recipe.shards:05}.safetensors"
+        _write_shard(folder / file, shapes)
+        weight_map |= dict.fromkeys(shapes, file)
+    total = sum(2 * math.prod(shape) for shape in recipe.shapes.values())
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _config(hidden: int, layers: int, vocabulary: int) -> dict[str, Any]:
+    return {
+        "dtype": "bfloat16",
+        "head_dim": 128,
+        "hidden_size": hidden,
+        "max_position_embeddings": 4096,
+        "num_attention_heads": hidden // 128,
+        "num_hidden_layers": layers,
+        "num_key_value_heads": max(hidden // 512, 1),
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": False,
+        "vocab_size": vocabulary,
+    }
+
+
+def _mlp(prefix: str, hidden: int, intermediate: int) -> Shapes:
+    return {
+        f"{prefix}.gate_proj": (intermediate, hidden),
+        f"{prefix}.up_proj": (intermediate, hidden),
+        f"{prefix}.down_proj": (hidden, intermediate),
+    }
+
+
+def _decoder(config: dict[str, Any], feed_forward: Shapes) -> Shapes:
+    hidden, keys = config["hidden_size"], config["num_key_value_heads"] * config["head_dim"]
+    block: Shapes = {
+        "input_layernorm": (hidden,),
+        "self_attn.q_proj": (hidden, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, hidden),
+        "post_attention_layernorm": (hidden,),
+        **feed_forward,
+    }
+    shapes: Shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden)}
+    for layer in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{layer}.{module}.weight": shape for module, shape in block.items()}
+    return shapes | {"model.norm.weight": (hidden,), "lm_head.weight": (config["vocab_size"], hidden)}
+
+
+def _split(shapes: Shapes, shards: int) -> Iterator[Shapes]:
+    """Exactly `shards` runs of tensors, of about equal size."""
+    left = sum(map(math.prod, shapes.values()))
+    shard: Shapes = {}
+    filled = 0
+    for position, (name, shape) in enumerate(shapes.items(), 1):
+        shard[name] = shape
+        filled += math.prod(shape)
+        if filled * shards >= left or len(shapes) - position < shards:
+            yield shard
+            shard, left, filled, shards = {}, left - filled, 0, shards - 1
+
+
+def _write_shard(file: Path, shapes: Shapes) -> None:
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with file.open("wb") as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        for name, shape in shapes.items():
+            for tile in _tiles(name, shape):
+                stream.write((tile.view(np.uint32) >> 16).astype("<u2"))
+
+
+def _tiles(name: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """F32 rows that depend on the name alone. Each row has its own spread, as in a trained layer."""
+    random = np.random.default_rng(zlib.crc32(name.encode()))
+    if len(shape) == 1:
+        yield random.normal(1, 0.1, shape).astype(np.float32)
+        return
+    rows, columns = shape
+    step = max(TILE_VALUES // columns, 1)
+    for first in range(0, rows, step):
+        count = min(step, rows - first)
+        # Drawing from a table with raw 16-bit indices is several times faster than sampling the curve.
+        indices = random.bit_generator.random_raw(count * columns // 4).view(np.uint16)
+        tile = BELL.take(indices).reshape(count, columns)
+        tile *= random.lognormal(0, 0.2, (count, 1)).astype(np.float32)
+        yield tile
