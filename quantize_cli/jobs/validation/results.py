@@ -1,0 +1,55 @@
+"""What `validate` returns. `--json` prints these, so a field, once released, keeps its name and meaning."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from quantize_cli.jobs.results import ErrorFigures
+
+CheckName = Literal["structure", "values", "checksums", "source", "error_bound", "max_abs_error", "min_sqnr"]
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """One question that the gate asks. The two thresholds are listed only if they were given."""
+
+    name: CheckName
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+    """What was checked, or why it could not be."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    check: CheckName
+    subject: str
+    """The tensor or file at fault."""
+    message: str
+    """What is wrong. It names the subject, so it can be shown alone."""
+
+
+@dataclass(frozen=True, slots=True)
+class ValidatedTensor:
+    name: str
+    shape: tuple[int, ...]
+    scheme: str | None
+    """None for a tensor that is kept dense."""
+    bits_per_weight: float
+    passed: bool
+    error: ErrorFigures | None
+    """None where it was not measured, or is not finite."""
+
+
+@dataclass(frozen=True, slots=True)
+class ValidateResult:
+    output: str
+    source: str | None
+    """What the weights were compared with. None if no source was read."""
+    passed: bool
+    """True if and only if there are no faults."""
+    checks: tuple[Check, ...]
+    faults: tuple[Fault, ...]
+    warnings: tuple[str, ...]
+    error: ErrorFigures | None
+    """Over the quantized tensors that were measured. None if there are none."""
+    tensors: tuple[ValidatedTensor, ...]
+    """Worst first: those at fault, then by relative error."""
