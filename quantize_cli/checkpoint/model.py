@@ -8,6 +8,8 @@ from typing import Any
 from quantize_cli.checkpoint.tensors import TensorInfo
 
 CONFIG_NAME = "config.json"
+SINGLE_FILE_NAME = "model.safetensors"
+INDEX_NAME = "model.safetensors.index.json"
 MANIFEST_NAME = "qz_manifest.json"
 """Marks a folder as written by qz. It is never a side file."""
 

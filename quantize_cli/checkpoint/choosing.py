@@ -1,0 +1,123 @@
+"""Which of a folder's files hold the model's weights."""
+
+import re
+from dataclasses import dataclass
+
+from quantize_cli.checkpoint.failures import name_some
+from quantize_cli.checkpoint.index import read_index
+from quantize_cli.checkpoint.model import INDEX_NAME, SINGLE_FILE_NAME
+from quantize_cli.checkpoint.side_files import ADAPTER_CONFIG_NAME, is_weight_file
+from quantize_cli.checkpoint.stores import Store
+from quantize_cli.errors import CheckpointError
+
+PIPELINE_INDEX_NAME = "model_index.json"
+ANY_INDEX = re.compile(r"[^.].*\.safetensors\.index(\.\w+)?\.json")
+ANY_FILE = re.compile(r"[^.].*\.safetensors")
+NUMBERED_SHARD = re.compile(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
+PICKLE_ENDINGS = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    shards: dict[str, list[str]]
+    """For each weight file, the tensors that the index expects in it."""
+    index: str | None = None
+
+
+def choose_named(store: Store, name: str) -> Choice:
+    """The weights in an index or a single file."""
+    if name.startswith("adapter_model.") and ADAPTER_CONFIG_NAME in store.list_folder(""):
+        raise _adapter_error(store)
+    if name.endswith(PICKLE_ENDINGS):
+        raise _pickle_error(store, [name])
+    if name.lower().endswith(".json"):
+        return Choice(read_index(store.fetch(name)), name)
+    return Choice({name: []})
+
+
+def choose_in_folder(store: Store) -> Choice:
+    """The weights that transformers would load, or else the only ones there are."""
+    listing = store.list_folder("")
+    if PIPELINE_INDEX_NAME in listing:
+        raise CheckpointError(
+            f"{store.place}: is a diffusers pipeline, not one model; quantize each of its component "
+            f"folders on its own: {', '.join(_folders_with_weights(store)) or 'none has safetensors weights'}"
+        )
+    if ADAPTER_CONFIG_NAME in listing:
+        raise _adapter_error(store)
+    # A folder named like a weight file is chosen too, so that reading it says what is wrong.
+    names = [name.removesuffix("/") for name in listing]
+    if SINGLE_FILE_NAME in names:
+        return _choose_single_file(store, has_index=INDEX_NAME in names)
+    indexes = [INDEX_NAME] if INDEX_NAME in names else list(filter(ANY_INDEX.fullmatch, names))
+    candidates = indexes or list(filter(ANY_FILE.fullmatch, names))
+    if not candidates:
+        raise _no_weights_error(store, names)
+    if numbered := _numbered_shards(store, candidates):
+        return numbered
+    if len(candidates) > 1:
+        raise CheckpointError(
+            f"{store.place}: holds several sets of weights ({name_some(candidates)}) and no {INDEX_NAME}; "
+            "give the path of the one to use"
+        )
+    return choose_named(store, candidates[0])
+
+
+def _choose_single_file(store: Store, *, has_index: bool) -> Choice:
+    if has_index:
+        indexed = choose_named(store, INDEX_NAME)
+        if SINGLE_FILE_NAME in indexed.shards:
+            return indexed
+        store.warnings.append(
+            f"{store.place} holds both {SINGLE_FILE_NAME} and an index of other files. As in transformers, "
+            f"{SINGLE_FILE_NAME} wins; give the path of {INDEX_NAME} to use the shards"
+        )
+    return Choice({SINGLE_FILE_NAME: []})
+
+
+def _numbered_shards(store: Store, names: list[str]) -> Choice | None:
+    """Shards that have lost their index, provided that their names show them to be all there."""
+    matches = [match for name in names if (match := NUMBERED_SHARD.fullmatch(name))]
+    if len(matches) < len(names) or len({(match[1], match[3]) for match in matches}) > 1:
+        return None
+    count = int(matches[0][3])
+    if sorted(int(match[2]) for match in matches) != list(range(1, count + 1)):
+        raise CheckpointError(
+            f"{store.place}: has no {INDEX_NAME}, and only {name_some(names)} of {count} shards; "
+            "download or copy the model again"
+        )
+    store.warnings.append(f"{store.place} has no {INDEX_NAME}, so its shards were found by their names")
+    return Choice({name: [] for name in names})
+
+
+def _folders_with_weights(store: Store) -> list[str]:
+    folders = [name for name in store.list_folder("") if name.endswith("/") and not name.startswith(".")]
+    return [name for name in folders if any(map(ANY_FILE.fullmatch, store.list_folder(name)))]
+
+
+def _no_weights_error(store: Store, names: list[str]) -> CheckpointError:
+    others = list(filter(is_weight_file, names))
+    if pickles := [name for name in others if name.endswith(PICKLE_ENDINGS)]:
+        return _pickle_error(store, pickles)
+    if others:
+        advice = f", only {name_some(others)}; use the model's safetensors release"
+    elif folders := _folders_with_weights(store):
+        advice = f"; try one of the folders inside it: {name_some(folders)}"
+    else:
+        advice = "; give a model folder, a .safetensors file, an index or hf://org/name"
+    return CheckpointError(f"{store.place}: has no safetensors weights{advice}")
+
+
+def _pickle_error(store: Store, names: list[str]) -> CheckpointError:
+    return CheckpointError(
+        f"{store.place}: the weights in {name_some(names)} are pickled, and qz never unpickles, since that "
+        "can run any code; if you trust them, convert them to safetensors with transformers' "
+        "from_pretrained() and save_pretrained()"
+    )
+
+
+def _adapter_error(store: Store) -> CheckpointError:
+    return CheckpointError(
+        f"{store.place}: is a LoRA or other adapter ({ADAPTER_CONFIG_NAME}), not a whole model; merge the "
+        "adapter into its base model first (PEFT's merge_and_unload()), and quantize the result"
+    )

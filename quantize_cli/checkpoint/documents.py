@@ -1,0 +1,86 @@
+"""The JSON files of a model folder.
+
+They go through the standard library, as in transformers: real configs hold `Infinity`, which
+stricter parsers refuse.
+"""
+
+import errno
+import json
+import stat
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from quantize_cli.checkpoint.failures import system_failures
+from quantize_cli.checkpoint.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH
+from quantize_cli.errors import CheckpointError
+
+LFS_POINTER = "version https://git-lfs"
+NO_SUCH_PATH = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+Members = list[tuple[str, Any]]
+
+
+def file_size(path: Path) -> int:
+    """The size of a regular file. Anything else is refused unopened, since opening a pipe would hang."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        if error.errno not in NO_SUCH_PATH:
+            raise
+        raise CheckpointError(
+            f"{path}: is missing, or is a link to nothing; download or copy the model again"
+        ) from error
+    if not stat.S_ISREG(status.st_mode):
+        kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or device"
+        raise CheckpointError(f"{path}: is {kind}, not a regular file; put the real file there")
+    return status.st_size
+
+
+def read_json(
+    path: Path, *, limit: int = MAX_JSON_BYTES, make_object: Callable[[Members], Any] | None = None
+) -> Any:
+    """The document in a UTF-8 file of at most `limit` bytes."""
+    with system_failures(path):
+        if (size := file_size(path)) > limit:
+            raise CheckpointError(f"{path}: has {size:,} bytes, and the limit for this file is {limit:,}")
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise CheckpointError(f"{path}: is not UTF-8 text; save it as UTF-8") from error
+    if text.startswith(LFS_POINTER):
+        raise lfs_pointer_error(path)
+    too_deep = CheckpointError(f"{path}: is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
+    try:
+        document = json.loads(text, object_pairs_hook=make_object)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise CheckpointError(f"{path}: is not valid JSON ({error}); repair or replace it") from error
+    if _depth(document) > MAX_JSON_DEPTH:
+        raise too_deep
+    return document
+
+
+def write_json(path: Path, document: Any) -> None:
+    with system_failures(path), path.open("w", encoding="utf-8", newline="\n") as file:
+        json.dump(document, file, indent=2)
+        file.write("\n")
+
+
+def lfs_pointer_error(place: Path | str) -> CheckpointError:
+    return CheckpointError(f"{place}: is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
+def _depth(document: Any) -> int:
+    containers = (dict, list)
+    depth, level = 0, [document] if isinstance(document, containers) else []
+    while level:
+        depth += 1
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, containers)
+        ]
+    return depth

@@ -1,0 +1,162 @@
+"""Reads and checks the header of one safetensors file, without touching its data."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import safetensors
+
+from quantize_cli.checkpoint.documents import LFS_POINTER, file_size, lfs_pointer_error
+from quantize_cli.checkpoint.failures import name_some, system_failures
+from quantize_cli.checkpoint.limits import MAX_HEADER_BYTES, MAX_RANK, MAX_TENSORS
+from quantize_cli.checkpoint.tensors import DTYPE_BITS, Shape, TensorInfo
+from quantize_cli.errors import CheckpointError
+
+LENGTH_BYTES = 8
+METADATA_KEY = "__metadata__"
+REPLACE = "download or save the file again"
+
+OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive, as torch.save writes; qz never unpickles, so convert it to safetensors",
+    b"\x80\x02\x8a\x0a": "a PyTorch pickle; qz never unpickles, so convert it to safetensors",
+    b"GGUF": "a GGUF file; use the safetensors model that it was made from",
+    b"<!DO": f"a web page; {REPLACE}",
+    b"<!do": f"a web page; {REPLACE}",
+    b"<htm": f"a web page; {REPLACE}",
+}
+"""By their first four bytes, each of which would be a header length past the limit."""
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+class Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_RANK)]
+    data_offsets: tuple[Count, Count]
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    tensors: list[TensorInfo]
+    """In the order of their bytes."""
+    metadata: dict[str, str]
+
+
+def read_header(path: Path) -> Header:
+    with system_failures(path):
+        size = file_size(path)
+        with path.open("rb") as file:
+
+            def read(start: int, count: int) -> bytes:
+                file.seek(start)
+                return file.read(count)
+
+            header = parse_header(read, size, path, str(path))
+        # Our own checks name the tensor at fault. The loaders' library has the last word.
+        try:
+            with safetensors.safe_open(path, "numpy", backend="pread"):
+                return header
+        except safetensors.SafetensorError as error:
+            raise CheckpointError(f"{path}: safetensors refuses it ({error}); {REPLACE}") from error
+
+
+def parse_header(read: Callable[[int, int], bytes], size: int, file: Path, place: str) -> Header:
+    """The header of a file of `size` bytes, which messages call `place`. `read` takes a start and a count."""
+    length = _header_length(read(0, min(size, len(LFS_POINTER))), size, place)
+    entries, metadata = _decode(read(LENGTH_BYTES, length), place)
+    tensors = list(_locate(entries, LENGTH_BYTES + length, file, place))
+    expected = tensors[-1].stop if tensors else LENGTH_BYTES + length
+    if expected != size:
+        fault = "is truncated" if size < expected else "has stray bytes at its end"
+        raise CheckpointError(
+            f"{place}: {fault}: it has {size:,} bytes, and its header describes {expected:,}; {REPLACE}"
+        )
+    return Header(tensors, metadata)
+
+
+def too_many_tensors_error(place: Path | str) -> CheckpointError:
+    return CheckpointError(f"{place}: has more tensors than the limit of {MAX_TENSORS:,}")
+
+
+def _header_length(opening: bytes, size: int, place: str) -> int:
+    if opening == LFS_POINTER.encode():
+        raise lfs_pointer_error(place)
+    if size < LENGTH_BYTES:
+        raise CheckpointError(f"{place}: is truncated: it has only {size} bytes; {REPLACE}")
+    length = int.from_bytes(opening[:LENGTH_BYTES], "little")
+    if length > MAX_HEADER_BYTES and opening[:4] in OTHER_FORMATS:
+        raise CheckpointError(f"{place}: is not a safetensors file but {OTHER_FORMATS[opening[:4]]}")
+    if length > MAX_HEADER_BYTES:
+        raise CheckpointError(
+            f"{place}: is not a valid safetensors file: it claims a header of {length:,} bytes, "
+            f"and the limit is {MAX_HEADER_BYTES:,}; {REPLACE}"
+        )
+    if LENGTH_BYTES + length > size:
+        raise CheckpointError(
+            f"{place}: is truncated: it has {size:,} bytes, and its header alone needs "
+            f"{LENGTH_BYTES + length:,}; {REPLACE}"
+        )
+    return length
+
+
+def _decode(text: bytes, place: str) -> tuple[dict[str, Entry], dict[str, str]]:
+    # Counting is much cheaper than parsing.
+    if text.count(b'"data_offsets"') > MAX_TENSORS:
+        raise too_many_tensors_error(place)
+    subject, entries, decode_entry = "its header", {}, msgspec.json.Decoder(Entry).decode
+    try:
+        members = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        subject, raw_metadata = METADATA_KEY, bytes(members.pop(METADATA_KEY, b"null"))
+        metadata = msgspec.json.decode(raw_metadata, type=dict[str, str] | None)
+        for subject, member in members.items():
+            entries[subject] = decode_entry(member)
+        # A repeated name hides an entry, whose brace is then left over.
+        subject = "its header"
+        has_spare_braces = text.count(b"{") > 1 + raw_metadata.count(b"{") + len(entries)
+        repeated = _repeated_names(text) if has_spare_braces else []
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        cause = "nested too deeply" if isinstance(error, RecursionError) else error
+        raise CheckpointError(f"{place}: {subject} is damaged ({cause}); {REPLACE}") from error
+    if repeated:
+        raise CheckpointError(f"{place}: its header lists {name_some(repeated)} more than once; {REPLACE}")
+    return entries, metadata or {}
+
+
+def _repeated_names(text: bytes) -> list[str]:
+    names = json.loads(text, object_pairs_hook=lambda members: [name for name, _ in members])
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+def _locate(entries: dict[str, Entry], data_start: int, file: Path, place: str) -> Iterator[TensorInfo]:
+    # Tensors of one dtype and shape share the objects that say so.
+    kinds: dict[tuple[str, Shape], tuple[str, Shape, int]] = {}
+    start = data_start
+    for name in sorted(entries, key=lambda name: entries[name].data_offsets):
+        entry = entries.pop(name)
+        kind = (entry.dtype, entry.shape)
+        if kind not in kinds:
+            kinds[kind] = (*kind, _checked_size(*kind, f"{place}: {name}"))
+        dtype, shape, size = kinds[kind]
+        expected = (start - data_start, start - data_start + size)
+        if entry.data_offsets != expected:
+            raise CheckpointError(
+                f"{place}: {name} lies at bytes {list(entry.data_offsets)}, but its dtype, its shape and "
+                f"the tensors before it imply {list(expected)}; {REPLACE}"
+            )
+        stop = start + size
+        yield TensorInfo(name, dtype, shape, file, start, stop)
+        start = stop
+
+
+def _checked_size(dtype: str, shape: Shape, place: str) -> int:
+    if dtype not in DTYPE_BITS:
+        raise CheckpointError(f"{place} has the unknown dtype {dtype!r}; {REPLACE}")
+    size, spare_bits = divmod(math.prod(shape) * DTYPE_BITS[dtype], 8)
+    if spare_bits:
+        raise CheckpointError(f"{place} does not fill whole bytes; {REPLACE}")
+    return size

@@ -1,0 +1,222 @@
+"""A model on the Hugging Face Hub, at one commit. Importing this imports huggingface_hub."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, tqdm, validate_repo_id
+
+from quantize_cli.checkpoint.failures import name_some, require_space
+from quantize_cli.checkpoint.headers import Header, parse_header, read_header
+from quantize_cli.checkpoint.hub_failures import hub_failures
+from quantize_cli.checkpoint.index import is_inside_folder
+from quantize_cli.checkpoint.limits import MAX_INDEX_BYTES
+from quantize_cli.checkpoint.model import CONFIG_NAME
+from quantize_cli.checkpoint.outputs import nearest_existing
+from quantize_cli.errors import CheckpointError, SystemFailureError
+
+HEADER_THREADS = 8
+
+Progress = Callable[[str, int, int], None]
+
+
+@contextmanager
+def open_repository(address: str, download: bool, progress: Progress | None) -> Iterator["Repository"]:
+    """`address` is `org/name[@revision]`. Inside the block, the hub's failures become our errors."""
+    name, has_revision, revision = address.rstrip("/").partition("@")
+    try:
+        validate_repo_id(name)
+        if has_revision and not (is_inside_folder(revision) and re.fullmatch(r"\S{1,200}", revision)):
+            raise ValueError(revision)
+    except ValueError as error:
+        raise CheckpointError(
+            f"hf://{address}: is not the name of a model; write hf://org/name or hf://org/name@revision"
+        ) from error
+    with hub_failures(f"hf://{address}"):
+        commit = huggingface_hub.resolve_revision(name, revision=revision or None).resolved
+        cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+        folder = cache / repo_folder_name(repo_id=name, repo_type="model") / "snapshots" / commit
+        yield Repository(name, commit, folder, download, progress)
+
+
+@dataclass
+class Repository:
+    """A store whose files are fetched into huggingface_hub's cache, unless they are there already."""
+
+    name: str
+    commit: str
+    folder: Path
+    download: bool
+    progress: Progress | None
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def place(self) -> str:
+        return f"hf://{self.name}@{self.commit}"
+
+    def list_folder(self, name: str) -> list[str]:
+        return sorted(self._folders.get(name, ()))
+
+    def fetch(self, name: str) -> Path:
+        if self._sizes.get(name, 0) > MAX_INDEX_BYTES:
+            raise CheckpointError(
+                f"{self.place}/{name}: is larger than the limit of {MAX_INDEX_BYTES:,} bytes"
+            )
+        return self._download(name, lambda count: None)
+
+    def read_headers(self, names: Sequence[str]) -> Iterator[Header | CheckpointError]:
+        pool = ThreadPoolExecutor(HEADER_THREADS)
+        try:
+            yield from pool.map(self._header_or_error, names)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def gather(self, weight_files: Sequence[str], side_files: Sequence[str]) -> list[str]:
+        if constants.HF_HUB_OFFLINE:
+            return self._gather_offline(weight_files, side_files)
+        # With a shard missing the model is about to be refused, so nothing is worth downloading.
+        if self.download and all(name in self._sizes for name in weight_files):
+            self._download_all([name for name in (*side_files, *weight_files) if not self._is_cached(name)])
+        return list(side_files)
+
+    @cached_property
+    def _sizes(self) -> Mapping[str, int]:
+        files = self._cached_listing()
+        if files is None and constants.HF_HUB_OFFLINE:
+            return self._sizes_in_cache()
+        if files is None:
+            # This also caches the listing, so that the next run needs no network.
+            huggingface_hub.snapshot_download(
+                self.name, revision=self.commit, allow_patterns=CONFIG_NAME, tqdm_class=_Silent
+            )
+            files = self._cached_listing()
+        tree = files or huggingface_hub.list_repo_tree(self.name, revision=self.commit, recursive=True)
+        return {
+            file.path: file.size
+            for file in tree
+            if isinstance(file, RepoFile) and is_inside_folder(file.path)
+        }
+
+    @cached_property
+    def _folders(self) -> Mapping[str, set[str]]:
+        folders = defaultdict(set)
+        for path in self._sizes:
+            parent = ""
+            for part in re.findall("[^/]+/?", path):
+                folders[parent].add(part)
+                parent += part
+        return folders
+
+    def _cached_listing(self) -> list[RepoFile] | None:
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            return huggingface_hub.get_cached_repo_tree(self.name, revision=self.commit)
+        return None
+
+    def _sizes_in_cache(self) -> dict[str, int]:
+        files = [path for path in self.folder.rglob("*") if path.is_file()]
+        if not any(path.suffix == ".safetensors" for path in files):
+            raise errors.OfflineModeIsEnabled
+        self.warnings.append(
+            f"HF_HUB_OFFLINE is set, and the cache has no list of the files of {self.name}, "
+            "so side files that were never downloaded are left out"
+        )
+        return {path.relative_to(self.folder).as_posix(): path.stat().st_size for path in files}
+
+    def _gather_offline(self, weight_files: Sequence[str], side_files: Sequence[str]) -> list[str]:
+        if not all(map(self._is_cached, weight_files)):
+            raise errors.OfflineModeIsEnabled
+        if absent := [name for name in side_files if not self._is_cached(name)]:
+            self.warnings.append(
+                f"{name_some(absent)}: left out, since HF_HUB_OFFLINE is set and the cache lacks them"
+            )
+        return list(filter(self._is_cached, side_files))
+
+    def _is_cached(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def _download_all(self, names: Sequence[str]) -> None:
+        total, done = sum(self._sizes[name] for name in names), 0
+        require_space(nearest_existing(self.folder), total, "point HF_HUB_CACHE at another disk")
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            if self.progress:
+                self.progress("download", min(done, total), total)
+
+        # One at a time, so that Ctrl-C stops it at once. The library splits a large file itself.
+        for name in names:
+            end = done + self._sizes[name]
+            advance(0)
+            self._download(name, advance)
+            advance(end - done)
+
+    def _download(self, name: str, advance: Callable[[int], None]) -> Path:
+        class Counter(_Silent):
+            def update(self, n: float | None = 1) -> None:
+                advance(int(n or 0))
+
+        huggingface_hub.hf_hub_download(self.name, name, revision=self.commit, tqdm_class=Counter)
+        return self.folder / name
+
+    def _header_or_error(self, name: str) -> Header | CheckpointError:
+        place = f"{self.place}/{name}"
+        if name not in self._sizes:
+            return CheckpointError(f"{place}: is missing from the repository; try another revision")
+        try:
+            if self._is_cached(name):
+                return read_header(self.folder / name)
+            return parse_header(
+                lambda start, count: self._read_range(name, start, count),
+                self._sizes[name],
+                self.folder / name,
+                place,
+            )
+        except CheckpointError as error:
+            return error
+
+    def _read_range(self, name: str, start: int, count: int) -> bytes:
+        if count == 0:
+            return b""
+        url = huggingface_hub.hf_hub_url(self.name, name, revision=self.commit)
+        headers = build_hf_headers() | {
+            "Range": f"bytes={start}-{start + count - 1}",
+            "Accept-Encoding": "identity",
+        }
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with get_session().stream("GET", url, headers=headers, timeout=timeout) as response:
+            hf_raise_for_status(response)
+            # A mirror may ignore the range and send the whole file, so read no further than needed.
+            skipped = 0 if response.status_code == 206 else start
+            body = bytearray()
+            for chunk in response.iter_bytes():
+                body += chunk
+                if len(body) > skipped + count:
+                    break
+        if len(body) < skipped + count:
+            raise SystemFailureError(f"{self.place}/{name}: the hub sent too few bytes; try again")
+        return bytes(body[skipped : skipped + count])
+
+
+class _Silent(tqdm):
+    """Stands in for the library's progress bars, which would print."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings | {"disable": True})  # type: ignore[no-untyped-call]
+
+    # Without these two, a Xet download makes a second bar and every byte is counted twice.
+    def update_transfer(self, count: int) -> None:
+        pass
+
+    def set_transfer_postfix_str(self, text: str, refresh: bool = False) -> None:
+        pass

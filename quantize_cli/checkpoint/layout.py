@@ -1,0 +1,139 @@
+"""Gives each output tensor its file and byte range before any of them is written."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import msgspec
+
+from quantize_cli.checkpoint.failures import name_some, system_failures
+from quantize_cli.checkpoint.headers import LENGTH_BYTES, METADATA_KEY, too_many_tensors_error
+from quantize_cli.checkpoint.limits import MAX_HEADER_BYTES, MAX_TENSORS
+from quantize_cli.checkpoint.model import INDEX_NAME, SINGLE_FILE_NAME
+from quantize_cli.checkpoint.tensors import DTYPE_BITS, Shape, TensorInfo, TensorSpec, byte_size
+from quantize_cli.errors import CheckpointError
+
+ALIGNMENT = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    name: str
+    header: bytes
+    """Everything that comes before the data."""
+    tensors: tuple[TensorSpec, ...]
+    """In the order of their bytes."""
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    shards: tuple[Shard, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self.shards)
+
+
+def lay_out(
+    groups: Iterable[Iterable[TensorSpec]], max_shard_size: int, metadata: Mapping[str, str]
+) -> Layout:
+    """Fill shards in order. A group stays in one, so a shard is too large only if it holds a single group."""
+    opening = msgspec.json.encode({METADATA_KEY: {"format": "pt", **metadata}}, order="sorted")[:-1]
+    contents = list(_fill_shards(groups, max_shard_size, LENGTH_BYTES + len(opening) + ALIGNMENT))
+    _check_names([tensor.name for tensors in contents for tensor in tensors])
+    return Layout(
+        tuple(
+            _build_shard(_shard_name(number, len(contents)), tensors, opening)
+            for number, tensors in enumerate(contents, 1)
+        )
+    )
+
+
+def create_shards(layout: Layout, folder: Path) -> dict[str, TensorInfo]:
+    """Write the headers and the index, and give each file its final size. The data is left to be written."""
+    places = {}
+    for shard in layout.shards:
+        path = folder / shard.name
+        with system_failures(path), path.open("xb") as file:
+            file.write(shard.header)
+            file.truncate(shard.size)
+        start = len(shard.header)
+        for tensor in shard.tensors:
+            stop = start + _describe(tensor.dtype, tensor.shape)[0]
+            places[tensor.name] = TensorInfo(tensor.name, tensor.dtype, tensor.shape, path, start, stop)
+            start = stop
+    if len(layout.shards) > 1:
+        _write_index(layout, folder / INDEX_NAME)
+    return places
+
+
+@lru_cache(maxsize=1024)
+def _describe(dtype: str, shape: Shape) -> tuple[int, bytes]:
+    """A tensor's size, and the part of its header entry between its name and its offsets."""
+    fields = msgspec.json.encode({"dtype": dtype, "shape": shape})[:-1]
+    return byte_size(dtype, shape), b':%b,"data_offsets":' % fields
+
+
+def _fill_shards(
+    groups: Iterable[Iterable[TensorSpec]], max_shard_size: int, empty_size: int
+) -> Iterator[list[TensorSpec]]:
+    # Offsets are not known yet, so entries are counted at their longest.
+    punctuation = len(f",[{max_shard_size},{max_shard_size}]}}")
+    encode = msgspec.json.Encoder().encode
+    shard: list[TensorSpec] = []
+    header_size, data_size = empty_size, 0
+    for group in groups:
+        tensors, more_header, more_data = list(group), 0, 0
+        for tensor in tensors:
+            size, fields = _describe(tensor.dtype, tensor.shape)
+            more_header += len(encode(tensor.name)) + len(fields) + punctuation
+            more_data += size
+        header_size += more_header
+        data_size += more_data
+        if shard and tensors and (header_size + data_size > max_shard_size or header_size > MAX_HEADER_BYTES):
+            yield shard
+            shard, header_size, data_size = [], empty_size + more_header, more_data
+        shard += tensors
+    yield shard
+
+
+def _check_names(names: list[str]) -> None:
+    if len(names) > MAX_TENSORS:
+        raise too_many_tensors_error("the output")
+    if len(set(names)) < len(names):
+        clashes = [name for name, count in Counter(names).items() if count > 1]
+        raise CheckpointError(
+            f"{name_some(clashes)}: the source has a tensor of this name, and quantizing its layer would "
+            "add another; keep that layer with --ignore"
+        )
+
+
+def _shard_name(number: int, count: int) -> str:
+    return SINGLE_FILE_NAME if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
+
+
+def _build_shard(name: str, tensors: list[TensorSpec], opening: bytes) -> Shard:
+    # With the widest dtypes first, every tensor is aligned to its elements.
+    tensors.sort(key=lambda tensor: -DTYPE_BITS[tensor.dtype])
+    encode = msgspec.json.Encoder().encode
+    header, offset = bytearray(LENGTH_BYTES) + opening, 0
+    for tensor in tensors:
+        size, fields = _describe(tensor.dtype, tensor.shape)
+        header += b",%b%b[%d,%d]}" % (encode(tensor.name), fields, offset, offset + size)
+        offset += size
+    header += b"}" + b" " * (-(len(header) + 1) % ALIGNMENT)
+    header[:LENGTH_BYTES] = (len(header) - LENGTH_BYTES).to_bytes(LENGTH_BYTES, "little")
+    return Shard(name, bytes(header), tuple(tensors), len(header) + offset)
+
+
+def _write_index(layout: Layout, path: Path) -> None:
+    index = {
+        "metadata": {"total_size": sum(shard.size - len(shard.header) for shard in layout.shards)},
+        "weight_map": {tensor.name: shard.name for shard in layout.shards for tensor in shard.tensors},
+    }
+    with system_failures(path), path.open("xb") as file:
+        file.write(msgspec.json.format(msgspec.json.encode(index), indent=2))
+        file.write(b"\n")

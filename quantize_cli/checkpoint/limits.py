@@ -1,0 +1,14 @@
+"""The largest input that qz accepts. Each limit lies well above what any published model needs."""
+
+MAX_HEADER_BYTES = 100_000_000
+"""For one file. The safetensors format sets it."""
+MAX_TENSORS = 1_000_000
+"""In one checkpoint, scales and zero points included."""
+MAX_RANK = 32
+MAX_FILES = 100_000
+"""In a source folder, at any depth."""
+MAX_CONFIG_BYTES = 20_000_000
+MAX_INDEX_BYTES = 200_000_000
+MAX_JSON_BYTES = 500_000_000
+"""For any other JSON file, such as a manifest."""
+MAX_JSON_DEPTH = 64

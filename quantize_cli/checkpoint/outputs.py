@@ -1,0 +1,86 @@
+"""Whether a folder can be written at a path without losing anything."""
+
+import os
+import re
+from pathlib import Path
+
+from quantize_cli.checkpoint.model import CONFIG_NAME, MANIFEST_NAME, Model
+from quantize_cli.errors import OutputError
+
+MOUNT_TABLE = Path("/proc/self/mountinfo")
+
+
+def real_path(target: Path) -> Path:
+    """Where a folder really goes. A link stays in place, and what it leads to is replaced."""
+    try:
+        return Path(os.path.realpath(target))
+    except ValueError as error:
+        raise OutputError(f"{str(target)!r}: is not a valid path; choose another output") from error
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if os.path.lexists(place))
+
+
+def find_obstacle(target: Path, source: Model, overwrite: bool | None) -> str | None:
+    """Why the real path `target` cannot be used, and what to change."""
+    existing = nearest_existing(target)
+    if not existing.is_dir():
+        culprit = "" if existing == target else f"lies under {existing}, which "
+        return f"{culprit}is not a folder; choose another output"
+    if source.hub_name and target.is_relative_to(real_path(source.folder)):
+        return "lies in the hub's cached copy of the source; choose another output"
+    if existing != target:
+        return None
+    if holds_source(target, source):
+        return "is or holds the source, or files that the source links to; choose another output"
+    if _is_mount_point(target):
+        inside = target / "out"
+        return f"is a mount point, which cannot be renamed onto; use a folder inside it, such as {inside}"
+    if any(target.iterdir()):
+        if not (target / MANIFEST_NAME).is_file():
+            return (
+                f"is not empty, and has no {MANIFEST_NAME} to show that qz wrote it, so qz will not "
+                "replace it; choose another output, or remove it yourself"
+            )
+        if not overwrite:
+            remedy = "remove it" if overwrite is None else "pass --overwrite to replace it"
+            return f"already holds a model that qz wrote; {remedy}, or choose another output"
+    if _is_working_folder(target):
+        return "is or holds the current folder, and would be replaced under you; run qz from outside it"
+    return None
+
+
+def holds_source(folder: Path, source: Model) -> bool:
+    """Whether removing `folder` would remove a source file, or a link on the way to one."""
+    files = (*source.weight_files, *source.side_files.values(), source.folder / CONFIG_NAME)
+    homes = {real_path(source.folder)}
+    for file in {Path(source.location) if source.hub_name is None else source.folder, *files}:
+        homes.update(_folders_on_the_way(file))
+    places = {place for home in homes for place in (home, *home.parents)}
+    # Paths that differ can still be one folder, by a bind mount or by letter case.
+    return any(place.exists() and place.samefile(folder) for place in places)
+
+
+def _folders_on_the_way(file: Path) -> list[Path]:
+    folders = [real_path(file.parent)]
+    while file.is_symlink() and file.exists():
+        file = file.parent / file.readlink()
+        folders.append(real_path(file.parent))
+    return folders
+
+
+def _is_mount_point(folder: Path) -> bool:
+    if folder.is_mount():
+        return True
+    # Only the kernel's table shows a bind mount within one file system.
+    lines = MOUNT_TABLE.read_bytes().splitlines() if MOUNT_TABLE.exists() else []
+    spelling = re.sub(rb"[ \t\n\\]", lambda match: b"\\%03o" % ord(match[0]), bytes(folder))
+    return any(line.split(b" ")[4] == spelling for line in lines)
+
+
+def _is_working_folder(folder: Path) -> bool:
+    try:
+        return Path.cwd().is_relative_to(folder)
+    except FileNotFoundError:
+        return False

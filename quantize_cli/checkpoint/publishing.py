@@ -1,0 +1,183 @@
+"""Makes an output folder appear whole or not at all.
+
+A run holds a lock beside the target, fills a hidden folder there, flushes it, and renames it.
+"""
+
+import ctypes
+import errno
+import fcntl
+import os
+import shutil
+import stat
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from quantize_cli.checkpoint.failures import require_space, system_failures
+from quantize_cli.checkpoint.model import Model
+from quantize_cli.checkpoint.outputs import find_obstacle, holds_source, nearest_existing, real_path
+from quantize_cli.checkpoint.side_files import SCRATCH_MARK
+from quantize_cli.errors import OutputError
+
+UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK)
+"""What a file system answers when it lacks locks, exchanges or a way to flush folders."""
+EXCHANGE_CALLS = {"renameat2": -100, "renameatx_np": -2}
+"""Linux's and macOS's call, each with its value of AT_FDCWD."""
+EXCHANGE_FLAG = 2
+
+
+def check_output(target: Path, source: Model, *, overwrite: bool | None) -> None:
+    """Refuse a target that cannot be used, and change nothing. None: the command has no --overwrite."""
+    with system_failures(target):
+        if obstacle := find_obstacle(real_path(target), source, overwrite):
+            raise OutputError(f"{target}: {obstacle}")
+
+
+@contextmanager
+def staged_output(
+    target: Path, source: Model, *, overwrite: bool | None, needed_bytes: int
+) -> Iterator[Path]:
+    """An empty folder that becomes `target` if the block ends well, and is removed otherwise.
+
+    `needed_bytes` is the size of the weight files. That of the side files is added here.
+    """
+    check_output(target, source, overwrite=overwrite)
+    real = real_path(target)
+    with system_failures(target), _parent_folders(real), _lock(real):
+        for leftover in _leftovers(real):
+            if holds_source(leftover, source):
+                raise OutputError(f"{leftover}: holds the source, but is a run's scratch folder; rename it")
+        try:
+            _tidy(real)
+            check_output(real, source, overwrite=overwrite)
+            side_bytes = sum(file.stat().st_size for file in source.side_files.values())
+            require_space(real.parent, needed_bytes + side_bytes, "write to another disk")
+            # The name is never used again, so no worker of an earlier run can write into this one.
+            staging = _scratch(real, f"new-{os.urandom(6).hex()}")
+            staging.mkdir()
+            yield staging
+            _flush_tree(staging)
+            check_output(real, source, overwrite=overwrite)
+            _publish(staging, real)
+        finally:
+            with suppress(OSError):  # What stays is the next run's to remove.
+                _tidy(real)
+
+
+def _scratch(target: Path, role: str) -> Path:
+    # Cut short to fit a file name, and told from its neighbours by the checksum.
+    checksum = zlib.crc32(os.fsencode(target.name))
+    return target.with_name(f".{target.name[:40]}{SCRATCH_MARK}{checksum:08x}-{role}")
+
+
+def _leftovers(target: Path) -> list[Path]:
+    prefix, lock = _scratch(target, "").name, _scratch(target, "lock")
+    return [path for path in target.parent.iterdir() if path.name.startswith(prefix) and path != lock]
+
+
+@contextmanager
+def _parent_folders(target: Path) -> Iterator[None]:
+    existing = nearest_existing(target.parent)
+    created = target.parents[: target.parents.index(existing)]
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        for folder in created:
+            with suppress(OSError):
+                folder.rmdir()
+        raise
+    for folder in created:
+        _flush(folder.parent)
+
+
+@contextmanager
+def _lock(target: Path) -> Iterator[None]:
+    """The kernel releases this lock when the process dies, so it is never stale."""
+    path = _scratch(target, "lock")
+    while True:
+        with path.open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise OutputError(
+                    f"{target}: another qz run is writing it; wait for that run, or choose another output"
+                ) from None
+            except OSError as error:
+                if error.errno not in UNSUPPORTED:
+                    raise
+            if not _is_still_at(path, file.fileno()):
+                continue  # The run before us removed the file just as we locked it.
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    path.unlink()
+            return
+
+
+def _is_still_at(path: Path, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    except FileNotFoundError:
+        return False
+
+
+def _publish(staging: Path, target: Path) -> None:
+    if not target.exists():
+        staging.rename(target)
+    elif not any(target.iterdir()):
+        shutil.copymode(target, staging)  # Whoever made the folder chose who may read it.
+        staging.rename(target)
+    elif not _exchange(staging, target):
+        target.rename(_scratch(target, "old"))
+        staging.rename(target)
+    _flush(target.parent)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step, if this system and file system can."""
+    library = ctypes.CDLL(None, use_errno=True)
+    for name, here in EXCHANGE_CALLS.items():
+        if call := getattr(library, name, None):
+            return bool(call(here, bytes(first), here, bytes(second), EXCHANGE_FLAG) == 0)
+    return False
+
+
+def _tidy(target: Path) -> None:
+    """Put back a release that a run had moved aside when it stopped, and remove all else that runs left."""
+    old = _scratch(target, "old")
+    if old.exists() and not (target.exists() and any(target.iterdir())):
+        old.rename(target)
+    for leftover in _leftovers(target):
+        # Renamed first, so that a folder which is half removed can never be restored or published.
+        _remove_tree(leftover.rename(_scratch(target, f"gone-{os.urandom(6).hex()}")))
+
+
+def _remove_tree(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():  # A release may have been made read-only.
+        folder.chmod(stat.S_IRWXU)
+        for parent, names, _ in os.walk(folder):
+            for child in (Path(parent, name) for name in names):
+                if not child.is_symlink():
+                    child.chmod(stat.S_IRWXU)
+        shutil.rmtree(folder)
+
+
+def _flush_tree(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        _flush(path)
+
+
+def _flush(path: Path) -> None:
+    with system_failures(path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                raise
+        finally:
+            os.close(descriptor)
