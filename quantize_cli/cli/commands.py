@@ -1,0 +1,81 @@
+"""Each command: one job, and the view of its result. A job is imported when it runs, and no sooner."""
+
+from quantize_cli.cli.outcomes import Outcome
+from quantize_cli.cli.progress import progress_bar
+from quantize_cli.planning.options import Options
+
+
+def plan(source: str, options: Options, threads: int | None) -> Outcome:
+    from quantize_cli.cli.views.quantize import plan_lines
+    from quantize_cli.jobs.quantize import plan_checkpoint
+
+    with progress_bar() as progress:
+        result = plan_checkpoint(source, options, threads=threads, progress=progress)
+    return Outcome(0, result, lambda: plan_lines(result), result.warnings)
+
+
+def quantize(
+    source: str, output: str, options: Options, overwrite: bool, threads: int | None, scheduler: str | None
+) -> Outcome:
+    from quantize_cli.cli.views.quantize import summary_lines
+    from quantize_cli.jobs.quantize import quantize_checkpoint
+
+    with progress_bar() as progress:
+        result = quantize_checkpoint(
+            source,
+            output,
+            options,
+            overwrite=overwrite,
+            threads=threads,
+            scheduler=scheduler,
+            progress=progress,
+        )
+    return Outcome(0, result, lambda: summary_lines(result), result.warnings)
+
+
+def validate(
+    output: str,
+    source: str | None,
+    max_abs_error: float | None,
+    min_sqnr: float | None,
+    report: str | None,
+    threads: int | None,
+    scheduler: str | None,
+) -> Outcome:
+    from quantize_cli.cli.views.validate import validation_lines
+    from quantize_cli.jobs.validation.validate import validate_checkpoint
+
+    with progress_bar() as progress:
+        result = validate_checkpoint(
+            output,
+            source=source,
+            max_abs_error=max_abs_error,
+            min_sqnr=min_sqnr,
+            threads=threads,
+            scheduler=scheduler,
+            progress=progress,
+        )
+    if report is not None:
+        from quantize_cli.jobs.validation.report import write_report
+
+        write_report(result, report)
+    return Outcome(
+        0 if result.passed else 1, result, lambda: validation_lines(result, report), result.warnings
+    )
+
+
+def inspect(path: str) -> Outcome:
+    from quantize_cli.cli.views.inspect import inspection_lines
+    from quantize_cli.jobs.inspect import inspect_checkpoint
+
+    result = inspect_checkpoint(path)
+    return Outcome(0, result, lambda: inspection_lines(result), result.warnings)
+
+
+def dequantize(source: str, output: str, threads: int | None) -> Outcome:
+    from quantize_cli.cli.views.dequantize import dequantize_lines
+    from quantize_cli.jobs.dequantize import dequantize_checkpoint
+
+    with progress_bar() as progress:
+        result = dequantize_checkpoint(source, output, threads=threads, progress=progress)
+    return Outcome(0, result, lambda: dequantize_lines(result), result.warnings)

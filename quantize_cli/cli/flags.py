@@ -1,0 +1,104 @@
+"""The arguments and flags. Their values are checked by the jobs, which policies and Python callers share."""
+
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+
+def _not_empty(value: str | None) -> str | None:
+    """An unset shell variable would otherwise mean the current folder, or a flag left out."""
+    if value == "":
+        raise BadParameter("it is empty")
+    return value
+
+
+def _path(metavar: str, help: str) -> Any:
+    return Argument(metavar=metavar, help=help, callback=_not_empty, show_default=False)
+
+
+def _text(names: str, metavar: str, help: str) -> Any:
+    return Option(*names.split(), metavar=metavar, help=help, callback=_not_empty, show_default=False)
+
+
+def _number(name: str, metavar: str, help: str) -> Any:
+    return Option(name, metavar=metavar, help=help)
+
+
+_SOURCES = "A model folder, a .safetensors file, an index file, or hf://org/name[@revision]."
+
+Source = Annotated[str, _path("SOURCE", _SOURCES)]
+Checkpoint = Annotated[str, _path("PATH", _SOURCES)]
+Quantized = Annotated[str, _path("OUT", "A quantized checkpoint, written by qz or by another tool.")]
+
+Output = Annotated[str, _text("--output -o", "OUT", "The folder to write. Default: out.")]
+Folder = Annotated[str, _text("--output -o", "FOLDER", "The folder to write.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace OUT, if qz wrote it.")]
+MaxShardSize = Annotated[
+    str | None, _text("--max-shard-size", "SIZE", "The largest weight file, such as 500MB. Default: 5GB.")
+]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and the exact size, and write nothing.")]
+
+Scheme = Annotated[
+    str | None,
+    _text(
+        "--scheme",
+        "S",
+        "int2 to int16, fp8, fp8_e5m2, nvfp4, mxfp4, mxfp8, keep, or a preset such as W4A16, W8A8, "
+        "FP8_DYNAMIC or FP8_BLOCK. Default: int4.",
+    ),
+]
+Group = Annotated[
+    int | None, _number("--group", "N", "One scale for each N values of a row. Default: 128 up to 4 bits.")
+]
+Block = Annotated[str | None, _text("--block", "RxC", "One scale for each R rows by C columns.")]
+Flat = Annotated[
+    int | None, _number("--flat", "N", "One scale for each N values, across rows. Needs --runtime qz.")
+]
+Granularity = Annotated[
+    str | None,
+    _text("--granularity", "G", "One scale for each tensor, or each channel (the default above 4 bits)."),
+]
+Axis = Annotated[int | None, _number("--axis", "N", "The dimension that gives the rows. Default: 0.")]
+Asymmetric = Annotated[bool, Option("--asymmetric", help="Store a zero point with each scale.")]
+ScaleDtype = Annotated[
+    str | None, _text("--scale-dtype", "T", "f32, f16 or bf16. Default: the model's dtype.")
+]
+
+Policy = Annotated[
+    str | None, _text("--policy", "FILE", "Per-layer rules in TOML. Flags override its top-level keys.")
+]
+Ignore = Annotated[
+    list[str] | None,
+    Option("--ignore", metavar="PATTERN", help="Keep these layers dense: a glob, or re:REGEX. Repeatable."),
+]
+WantedSqnr = Annotated[
+    float | None, _number("--min-sqnr", "DB", "Give each layer the fewest bits that reach this SQNR.")
+]
+Method = Annotated[
+    str | None, _text("--method", "M", "search (the default) tries clipping ranges; minmax is faster.")
+]
+
+Runtime = Annotated[
+    str | None, _text("--runtime", "R", "Who must load the result: transformers (the default), vllm or qz.")
+]
+TensorParallel = Annotated[int | None, _number("--tp", "N", "Fit vLLM's tensor parallelism over N GPUs.")]
+Strict = Annotated[
+    bool, Option("--strict", help="Refuse, rather than fall back to another group or trust an unknown model.")
+]
+
+Original = Annotated[
+    str | None, _text("--source", "SOURCE", "The original model. Default: the one that OUT records.")
+]
+MaxAbsError = Annotated[
+    float | None, _number("--max-abs-error", "X", "Fail if any weight is further than X from its original.")
+]
+RequiredSqnr = Annotated[float | None, _number("--min-sqnr", "DB", "Fail if any tensor's SQNR is below DB.")]
+Report = Annotated[str | None, _text("--report", "FILE.html", "Also write a self-contained HTML report.")]
+
+Threads = Annotated[
+    int | None, Option("--threads", metavar="N", min=1, help="Default: one for each available core.")
+]
+Scheduler = Annotated[
+    str | None, _text("--scheduler", "ADDRESS", "Run on this Dask cluster, whose workers share the files.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON document, also on failure.")]

@@ -1,0 +1,175 @@
+"""From arguments to a request. Parsing imports no job, so that `--help` and a typing slip answer at once."""
+
+import io
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from quantize_cli.cli import commands, flags
+from quantize_cli.cli.outcomes import Failure, Outcome, Request
+from quantize_cli.errors import InputError
+from quantize_cli.planning.options import Options
+from quantize_cli.version import __version__
+
+
+def _examples(*lines: str) -> str:
+    # The backspace stops typer from joining the lines.
+    return "\n".join(("\b", "Examples:", *(f"  {line}" for line in lines)))
+
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog=_examples(
+        "qz quantize hf://HuggingFaceTB/SmolLM2-135M-Instruct --scheme int4",
+        "qz validate out/",
+        "qz quantize --help",
+    )
+    + "\n\nExit status: 0 done, 1 validate found a fault, 2 bad usage or input, 3 the system failed, "
+    "70 a bug in qz, 128+n stopped by signal n.",
+)
+
+
+def parse(arguments: Sequence[str]) -> Request:
+    # Calling `app` would have typer print errors and choose exit statuses itself.
+    group = typer.main.get_command(app)
+    answer = io.StringIO()
+    try:
+        with redirect_stdout(answer), group.make_context("qz", list(arguments)) as context:
+            if not arguments:
+                failure = Failure("input", ("name a command",))
+                return Request(partial(Outcome, 2, failure=failure, detail=context.get_help()), as_json=False)
+            request: Request = group.invoke(context)
+            return request
+    except typer.Exit:
+        return Request(partial(Outcome, 0, lines=answer.getvalue().splitlines), as_json=False)
+    except typer.TyperException as error:
+        asked = getattr(getattr(error, "ctx", None), "command_path", "qz")
+        raise InputError(f"{error.format_message().rstrip('.')} (see `{asked} --help`)") from None
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"qz {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def qz(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version)
+    ] = False,
+) -> None:
+    """Quantize safetensors checkpoints to compressed-tensors, and prove the result."""
+
+
+@app.command(
+    epilog=_examples(
+        "qz quantize hf://HuggingFaceTB/SmolLM2-135M-Instruct --scheme int4",
+        "qz quantize model/ -o model-fp8 --scheme FP8_DYNAMIC --runtime vllm --tp 2",
+        "qz quantize model/ --policy policy.toml --ignore '*.down_proj' --dry-run",
+        "qz quantize model/ --min-sqnr 25",
+    )
+)
+def quantize(
+    source: flags.Source,
+    output: flags.Output = "out",
+    overwrite: flags.Overwrite = False,
+    max_shard_size: flags.MaxShardSize = None,
+    dry_run: flags.DryRun = False,
+    scheme: flags.Scheme = None,
+    group: flags.Group = None,
+    block: flags.Block = None,
+    flat: flags.Flat = None,
+    granularity: flags.Granularity = None,
+    axis: flags.Axis = None,
+    asymmetric: flags.Asymmetric = False,
+    scale_dtype: flags.ScaleDtype = None,
+    policy: flags.Policy = None,
+    ignore: flags.Ignore = None,
+    min_sqnr: flags.WantedSqnr = None,
+    method: flags.Method = None,
+    runtime: flags.Runtime = None,
+    tp: flags.TensorParallel = None,
+    strict: flags.Strict = False,
+    threads: flags.Threads = None,
+    scheduler: flags.Scheduler = None,
+    json: flags.Json = False,
+) -> Request:
+    """Write a quantized copy of a model.
+
+    Embeddings, norms, heads and routers are kept dense. The output folder appears whole or not at all.
+    """
+    options = Options(
+        scheme=scheme,
+        group=group,
+        block=block,
+        flat=flat,
+        granularity=granularity,
+        axis=axis,
+        asymmetric=asymmetric or None,
+        scale_dtype=scale_dtype,
+        policy=policy,
+        ignore=tuple(ignore or ()),
+        min_sqnr=min_sqnr,
+        method=method,
+        runtime=runtime,
+        tp=tp,
+        strict=strict or None,
+        max_shard_size=max_shard_size,
+    )
+    if dry_run:
+        return Request(partial(commands.plan, source, options, threads), json)
+    return Request(partial(commands.quantize, source, output, options, overwrite, threads, scheduler), json)
+
+
+@app.command(
+    epilog=_examples(
+        "qz validate out/",
+        "qz validate out/ --min-sqnr 18 --report report.html",
+        "qz validate their-model-w4a16/ --source hf://org/their-model --json",
+    )
+)
+def validate(
+    output: flags.Quantized,
+    source: flags.Original = None,
+    max_abs_error: flags.MaxAbsError = None,
+    min_sqnr: flags.RequiredSqnr = None,
+    report: flags.Report = None,
+    threads: flags.Threads = None,
+    scheduler: flags.Scheduler = None,
+    json: flags.Json = False,
+) -> Request:
+    """Check a quantized model and measure its error.
+
+    It is read as a loader would read it, and each weight is rebuilt and compared with its original.
+    A fault or a missed threshold gives exit status 1.
+    """
+    job = partial(commands.validate, output, source, max_abs_error, min_sqnr, report, threads, scheduler)
+    return Request(job, json)
+
+
+@app.command(
+    epilog=_examples("qz inspect out/", "qz inspect hf://HuggingFaceTB/SmolLM2-135M-Instruct --json")
+)
+def inspect(path: flags.Checkpoint, json: flags.Json = False) -> Request:
+    """List a model's tensors, schemes and sizes.
+
+    Only headers are read, so no weights are downloaded.
+    """
+    return Request(partial(commands.inspect, path), json)
+
+
+@app.command(epilog=_examples("qz dequantize out/ -o dense/"))
+def dequantize(
+    source: flags.Quantized, output: flags.Folder, threads: flags.Threads = None, json: flags.Json = False
+) -> Request:
+    """Write a quantized model out as an ordinary one.
+
+    The result loads without compressed-tensors.
+    """
+    return Request(partial(commands.dequantize, source, output, threads), json)

@@ -1,0 +1,43 @@
+"""What only a whole process may do: set up the interpreter, own the standard streams, and exit."""
+
+import atexit
+import gc
+import io
+import os
+import sys
+from contextlib import suppress
+from typing import NoReturn, TextIO
+
+from quantize_cli.cli import signals
+from quantize_cli.cli.running import run
+
+
+def main() -> NoReturn:
+    # Importing numpy would start a spinning OpenBLAS thread on each core, and qz multiplies no matrices.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # Imports and plans make many objects and almost no garbage. At the default of 700 the collector
+    # walks them hundreds of times.
+    gc.set_threshold(100_000)
+    sys.stdout = _own_stream(1, sys.stdout)
+    sys.stderr = _own_stream(2, sys.stderr)
+    signals.install()
+    status = run(sys.argv[1:])
+    # Every file is closed by now. Leaving directly spares the teardown of numba's modules, and the
+    # wait for a library's threads after a signal.
+    atexit._run_exitfuncs()
+    with suppress(OSError):
+        sys.stderr.flush()
+    os._exit(status)
+
+
+def _own_stream(descriptor: int, inherited: TextIO | None) -> TextIO:
+    """A stream that can spell any character, and that is buffered: an unbuffered one hides short writes."""
+    if inherited is None:
+        # Left closed, the number would go to the next file opened, and a library's message into a shard.
+        os.dup2(os.open(os.devnull, os.O_RDONLY), descriptor)
+    return io.TextIOWrapper(
+        io.BufferedWriter(io.FileIO(descriptor, "w", closefd=False)),
+        encoding=inherited.encoding if inherited else "utf-8",
+        errors="backslashreplace",
+        line_buffering=descriptor == 2,
+    )

@@ -1,0 +1,66 @@
+"""A bar with throughput and time left, on a terminal only."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from quantize_cli.cli.text import escaped, is_terminal
+from quantize_cli.jobs.progress import Progress
+
+if TYPE_CHECKING:
+    from rich.progress import TaskID
+
+REDRAW_SECONDS = 0.1
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress | None]:
+    """The bar leaves nothing on the screen, and a terminal that goes away does not fail the job."""
+    if not is_terminal(sys.stderr):
+        yield None
+        return
+    bar = _Bar()
+    try:
+        yield bar.update
+    finally:
+        with suppress(OSError):
+            bar.display.stop()
+
+
+class _Bar:
+    def __init__(self) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        self.display = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(bar_width=24),
+            progress.DownloadColumn(),
+            progress.TransferSpeedColumn(),
+            progress.TimeRemainingColumn(compact=True),
+            progress.TextColumn("left"),
+            console=Console(stderr=True),
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+        )
+        self.stage: tuple[str, int] | None = None
+        self.task: TaskID | None = None
+        self.next_redraw = 0.0
+
+    def update(self, stage: str, done: int, total: int) -> None:
+        with suppress(OSError):
+            if self.task is None or self.stage != (stage, total):
+                self._begin(stage, done, total)
+            elif time.monotonic() >= self.next_redraw:
+                self.next_redraw = time.monotonic() + REDRAW_SECONDS
+                self.display.update(self.task, completed=done, refresh=True)
+
+    def _begin(self, stage: str, done: int, total: int) -> None:
+        if self.task is not None:
+            self.display.update(self.task, visible=False)
+        self.stage = (stage, total)
+        self.task = self.display.add_task(escaped(stage), completed=done, total=total)
+        self.display.start()

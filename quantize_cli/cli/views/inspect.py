@@ -1,0 +1,48 @@
+"""A checkpoint's tensors and totals."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+
+from quantize_cli.cli.text import counted, shape, size
+from quantize_cli.cli.views import figures
+from quantize_cli.cli.views.layout import Entry, entries, heading, table
+from quantize_cli.cli.views.repeats import fold
+from quantize_cli.jobs.inspect import InspectResult
+
+
+def inspection_lines(result: InspectResult) -> Iterator[str]:
+    traits = attrgetter("shape", "dtype", "scheme", "activations", "stored_bytes")
+    rows = [
+        (
+            repeat.name,
+            f"{repeat.count:,}",
+            shape((tensor := repeat.example).shape),
+            size(repeat.count * tensor.stored_bytes),
+            f"{tensor.bits_per_weight:.2f}",
+            tensor.dtype,
+            figures.stored_as(tensor.scheme or "dense", tensor.activations),
+        )
+        for repeat in fold(result.tensors, traits)
+    ]
+    yield from table(("Tensor", ">Count", ">Shape", ">Size", ">Bits", "Dtype", "Scheme"), rows, foldable=3)
+    yield ""
+    yield from heading(result.path)
+    share = result.quantized_parameters / max(result.parameters, 1)
+    formats = ", ".join(sorted({tensor.format for tensor in result.tensors if tensor.format}))
+    quantization = f"{result.quantization} ({formats}), {share:.1%} of the parameters" if formats else "none"
+    scales = result.activation_scales
+    yield from entries(
+        [
+            Entry("Size", [f"{size(result.file_bytes)} in {counted(result.shards, 'weight file')}"]),
+            Entry("Parameters", [f"{result.parameters:,} in {counted(len(result.tensors), 'tensor')}"]),
+            Entry("Quantization", [quantization]),
+            Entry(
+                "Bits/weight",
+                [figures.bits_per_weight(result.bits_per_weight, result.quantized_bits_per_weight)],
+            ),
+            Entry(
+                "Calibrated",
+                [f"{counted(len(scales), 'tensor')} for activations or the KV cache"] if scales else [],
+            ),
+        ]
+    )

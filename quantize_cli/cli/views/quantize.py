@@ -1,0 +1,128 @@
+"""The summary of a run, and the plan of a dry run."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+
+from quantize_cli.cli.text import counted, size, some
+from quantize_cli.cli.views import figures
+from quantize_cli.cli.views.layout import Entry, entries, heading, table
+from quantize_cli.cli.views.repeats import fold
+from quantize_cli.jobs.results import PlannedTensor, QuantizeResult
+
+SCREEN_LINES = 23
+"""With the next prompt, a terminal of 80 by 24."""
+# From most detail to least: the lines in each list, and the lines that one text may wrap to.
+DETAIL_LEVELS = ((5, None), (4, None), (3, None), (3, 3), (3, 2), (2, 2), (2, 1))
+
+
+@dataclass(slots=True)
+class _Tally:
+    tensors: int = 0
+    output_bytes: int = 0
+
+
+def summary_lines(result: QuantizeResult) -> list[str]:
+    """As much as fits one screen. The dry run and the JSON have the rest."""
+    title = heading(f"Wrote {result.output}")
+    lists = _lists(result.tensors)
+    totals, outcome = _totals(result), _outcome(result)
+    for most, most_lines in DETAIL_LEVELS:
+        shortened = [Entry(label, _shortened(tallies, most)) for label, tallies in lists.items()]
+        lines = [*title, *entries([*totals, *shortened, *outcome], most_lines)]
+        if len(lines) <= SCREEN_LINES:
+            break
+    return lines
+
+
+def plan_lines(result: QuantizeResult) -> Iterator[str]:
+    traits = attrgetter("scheme", "activations", "reason", "decided_by", "output_bytes", "bits_per_weight")
+    rows = [
+        (
+            repeat.name,
+            f"{repeat.count:,}",
+            f"{(tensor := repeat.example).bits_per_weight:.2f}",
+            size(repeat.count * tensor.output_bytes),
+            figures.stored_as(tensor.scheme or "keep", tensor.activations),
+            tensor.decided_by,
+            tensor.reason,
+        )
+        for repeat in fold(result.tensors, traits)
+    ]
+    yield from table(
+        ("Tensor", ">Count", ">Bits", ">Size", "Scheme", "Decided by", "Reason"), rows, foldable=3
+    )
+    yield ""
+    basis = "This plan read the weights, to measure SQNR." if result.read_weights else "No weights were read."
+    yield from heading(f"Dry run: nothing was written. {basis}")
+    exact = Entry("Exact size", [f"{result.output_bytes:,} bytes of weight files"])
+    yield from entries([*_totals(result), exact, *_outcome(result)])
+
+
+def _totals(result: QuantizeResult) -> list[Entry]:
+    change = figures.size_change(result.source_bytes, result.output_bytes)
+    return [
+        Entry("Source", [result.source]),
+        Entry("Size", [f"{change} in {counted(result.shards, 'weight file')}"]),
+        Entry(
+            "Bits/weight", [figures.bits_per_weight(result.bits_per_weight, result.quantized_bits_per_weight)]
+        ),
+    ]
+
+
+def _lists(tensors: Sequence[PlannedTensor]) -> dict[str, dict[str, _Tally]]:
+    quantized = [tensor for tensor in tensors if tensor.scheme]
+    changed = (tensor for tensor in quantized if tensor.reason)
+    kept = (tensor for tensor in tensors if not tensor.scheme)
+    return {
+        "Schemes": _tally(quantized, lambda tensor: str(tensor.scheme)),
+        "Fallbacks": _tally(changed, lambda tensor: f"{tensor.scheme}: {tensor.reason}"),
+        "Kept": _tally(kept, lambda tensor: tensor.reason or tensor.decided_by),
+    }
+
+
+def _tally(tensors: Iterable[PlannedTensor], label: Callable[[PlannedTensor], str]) -> dict[str, _Tally]:
+    """Largest first."""
+    tallies: dict[str, _Tally] = {}
+    for tensor in tensors:
+        tally = tallies.setdefault(label(tensor), _Tally())
+        tally.tensors += 1
+        tally.output_bytes += tensor.output_bytes
+    return dict(sorted(tallies.items(), key=lambda item: -item[1].output_bytes))
+
+
+def _shortened(tallies: dict[str, _Tally], most: int) -> list[str]:
+    shown = list(tallies.items())
+    if len(shown) > most:
+        shown, rest = shown[: most - 1], [tally for _, tally in shown[most - 1 :]]
+        total = _Tally(sum(tally.tensors for tally in rest), sum(tally.output_bytes for tally in rest))
+        shown.append((f"{len(rest):,} others, which --dry-run lists", total))
+    return [
+        f"{label} ({counted(tally.tensors, 'tensor')}, {size(tally.output_bytes)})" for label, tally in shown
+    ]
+
+
+def _outcome(result: QuantizeResult) -> list[Entry]:
+    return [
+        Entry("Activations", [_activations(result.tensors)]),
+        Entry("Left out", [some(result.left_out, 4)] if result.left_out else []),
+        Entry("Error", _errors(result)),
+        *(
+            Entry(verdict.runtime, [f"{verdict.loads}: {verdict.reason}".removesuffix(": ")], is_verdict=True)
+            for verdict in result.verdicts
+        ),
+    ]
+
+
+def _activations(tensors: Iterable[PlannedTensor]) -> str:
+    tallies = _tally((tensor for tensor in tensors if tensor.activations), attrgetter("activations"))
+    kinds = ", ".join(f"{kind} ({counted(tally.tensors, 'layer')})" for kind, tally in tallies.items())
+    return f"quantized at run time: {kinds}" if kinds else "not quantized (weights only)"
+
+
+def _errors(result: QuantizeResult) -> list[str]:
+    measured = [(tensor.error, tensor.name) for tensor in result.tensors if tensor.error]
+    if result.error is None or not measured:
+        return []
+    error, name = max(measured, key=lambda pair: figures.badness(pair[0]))
+    return [figures.error_phrase(result.error), f"worst {figures.sqnr(error)}, in {name}"]

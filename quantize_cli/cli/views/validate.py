@@ -1,0 +1,83 @@
+"""What `validate` checked, what it found, and its verdict."""
+
+from collections.abc import Iterator
+
+from quantize_cli.cli.text import counted
+from quantize_cli.cli.views import figures
+from quantize_cli.cli.views.layout import Entry, entries, heading, paragraph, table
+from quantize_cli.jobs.validation.results import ValidateResult
+
+MOST_TENSORS = 10
+MOST_FAULTS = 40
+
+
+def validation_lines(result: ValidateResult, report: str | None) -> Iterator[str]:
+    """The verdict comes last, where a terminal and a log's tail both show it."""
+    yield from _errors(result)
+    yield from heading(f"Checks on {result.output}")
+    yield from entries(
+        [
+            *(
+                Entry(check.name, [f"{check.status}: {check.detail}"], is_verdict=True)
+                for check in result.checks
+            ),
+            Entry("compared with", [result.source] if result.source else []),
+            Entry("overall error", [figures.error_phrase(result.error)] if result.error else []),
+            Entry("report", [report] if report else []),
+        ]
+    )
+    yield ""
+    yield from _faults(result)
+    yield from _verdict(result)
+
+
+def _errors(result: ValidateResult) -> Iterator[str]:
+    measured = [
+        (tensor, tensor.error)
+        for tensor in result.tensors
+        if tensor.error and (tensor.scheme or not tensor.passed)
+    ]
+    if not measured:
+        return
+    rows = [
+        (
+            tensor.name,
+            figures.sqnr(error),
+            figures.relative(error),
+            f"{error.max_abs_error:.3g}",
+            f"{error.mean_abs_error:.3g}",
+            (tensor.scheme or "keep") + ("" if tensor.passed else " (at fault)"),
+        )
+        for tensor, error in measured[:MOST_TENSORS]
+    ]
+    yield from table(
+        ("Tensor, worst first", ">SQNR", ">Relative", ">Max abs", ">Mean abs", "Scheme"), rows, 1
+    )
+    yield from _rest(len(measured) - len(rows), "tensor")
+    yield ""
+
+
+def _faults(result: ValidateResult) -> Iterator[str]:
+    if not result.faults:
+        return
+    yield from heading("Faults")
+    for fault in result.faults[:MOST_FAULTS]:
+        yield from paragraph(fault.message, indent=2)
+    yield from _rest(len(result.faults) - MOST_FAULTS, "fault")
+    yield ""
+
+
+def _rest(count: int, noun: str) -> list[str]:
+    return (
+        paragraph(f"and {counted(count, f'more {noun}')}; --json and --report list them all")
+        if count > 0
+        else []
+    )
+
+
+def _verdict(result: ValidateResult) -> list[str]:
+    skipped = ", ".join(check.name for check in result.checks if check.status == "skipped")
+    caveat = f"; not checked: {skipped}" if skipped else ""
+    if not result.passed:
+        return heading(f"FAILED: {counted(len(result.faults), 'fault')}{caveat}", "red")
+    return heading(f"PASSED: no faults in {counted(len(result.tensors), 'tensor')}{caveat}", "green")
