@@ -1,0 +1,185 @@
+"""What a tensor is, told from its name, its shape and the model's config.
+
+Tables here hold for every architecture; `compressed.architectures` holds what is true of only some.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from quantize_cli.compressed.architectures import architectures_in, setting
+from quantize_cli.compressed.encodings import DENSE_ELEMENTS
+from quantize_cli.compressed.matching import EMBEDDING, LINEAR
+from quantize_cli.compressed.targets import INDEX, template_of
+from quantize_cli.numerics.blocks import Shape
+
+
+class Role(StrEnum):
+    LINEAR = "linear layer"
+    EXPERT = "expert"
+    EMBEDDING = "embedding"
+    ROUTER = "router"
+    NORM = "norm"
+    BIAS = "bias"
+    CONSTANT = "mask or state parameter"
+    CONV1D = "transposed Conv1D layer"
+    FUSED_EXPERTS = "experts fused in one 3-D tensor"
+    CONVOLUTION = "convolution"
+    PARAMETER = "not a linear layer"
+    VECTOR = "not a matrix"
+    EMPTY = "empty"
+    OTHER_DTYPE = "not BF16, F16 or F32"
+
+
+class Region(StrEnum):
+    """Parts of a model that stay dense by default, whatever they hold."""
+
+    HEAD = "output head"
+    POOLER = "pooler"
+    TOWER = "vision or audio tower"
+    PROJECTOR = "multimodal projector"
+    MTP = "multi-token prediction layer"
+
+
+HEADS = (
+    *("lm_head", "embed_out", "proj_out", "output_projection", "head", "unembed", "cls", "classifier"),
+    *("score", "qa_outputs", "classification_head", "vocab_projector", "generator_lm_head"),
+)
+REGIONS = {
+    word: region
+    for region, words in {
+        Region.HEAD: " ".join(HEADS),
+        Region.POOLER: "pooler",
+        Region.TOWER: "vision_tower vision_model vision_encoder visual vpm image_tower video_tower "
+        "audio_tower audio_encoder audio_model",
+        Region.PROJECTOR: "multi_modal_projector mm_projector merger connector qformer aligner resampler "
+        "mlp1 language_projection embed_vision embed_audio",
+        Region.MTP: "mtp mtp_layers",
+    }.items()
+    for word in words.split()
+}
+"""By the name part that opens them. Inside a numbered layer these words mean something else."""
+
+_NORM = re.compile(r"norm|^ln(_|$)|_ln$|^bn[0-9]*$", re.IGNORECASE)
+_BIAS = re.compile(r"(^|_)bias$")
+_EMBEDDING = re.compile(r"emb|^(wte|wpe|shared|relative_attention_bias|bias_values)$|_bias_table$|_tokens?$")
+_CONSTANT = re.compile(r"mask|^A_log$|inv_freq")
+_ROUTER = re.compile(r"^(gate|shared_expert_gate)$|router")
+_EXPERT = re.compile(rf"(^|\.)experts\.{INDEX}\.")
+_FUSED_EXPERTS = re.compile(r"(^|\.)(experts|input_linear|output_linear)(\.|$)")
+_CONV1D_LEAVES = ("c_attn", "c_proj", "c_fc", "q_attn")
+_LAYER_NUMBER = re.compile(r"(?:^|\.)layers\.([0-9]{1,9})\.")
+
+
+class _Tensor(NamedTuple):
+    template: str
+    parts: list[str]
+    leaf: str
+    shape: Shape
+    dtype: str
+    is_weight: bool
+    """Whether its name ends in `.weight`, as that of a module's main parameter does."""
+    vocabulary: object
+    has_conv1d: bool
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.is_weight and len(self.shape) == 2
+
+
+_ROLES: tuple[tuple[Role, Callable[[_Tensor], object]], ...] = (
+    (Role.BIAS, lambda t: not t.is_weight and _BIAS.search(t.leaf)),
+    (Role.NORM, lambda t: _NORM.search(t.leaf)),
+    (Role.VECTOR, lambda t: len(t.shape) < 2),
+    (Role.EXPERT, lambda t: t.is_matrix and _EXPERT.search(t.template)),
+    (Role.EMBEDDING, lambda t: _EMBEDDING.search(t.leaf) and (t.is_matrix or not t.is_weight)),
+    (Role.ROUTER, lambda t: len(t.shape) == 2 and any(map(_ROUTER.search, t.parts))),
+    (Role.CONV1D, lambda t: t.is_matrix and t.has_conv1d and t.leaf in _CONV1D_LEAVES),
+    # Some embeddings have names that give nothing away, such as CTRL's `w`.
+    (Role.EMBEDDING, lambda t: t.is_matrix and t.shape[0] == t.vocabulary and _is_loose(t.parts)),
+    (Role.LINEAR, lambda t: t.is_matrix),
+    (Role.FUSED_EXPERTS, lambda t: len(t.shape) == 3 and _FUSED_EXPERTS.search(t.template)),
+    (Role.CONVOLUTION, lambda t: t.is_weight),
+    (Role.CONSTANT, lambda t: _CONSTANT.search(t.leaf) or sum(size > 1 for size in t.shape) < 2),
+    (Role.PARAMETER, lambda t: True),
+)
+"""The first that applies wins."""
+
+_MODULE_CLASSES = {Role.LINEAR: LINEAR, Role.EXPERT: LINEAR, Role.EMBEDDING: EMBEDDING}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Kind:
+    """What the tensors that differ only in their layer and expert numbers have in common."""
+
+    template: str
+    """The module's name with its numbers masked."""
+    leaf: str
+    """The last part of that name that is not a number."""
+    shape: Shape
+    dtype: str
+    is_matrix: bool
+    """Whether it is a module's 2-D `.weight`, which is all that a loader can hold quantized."""
+    role: Role
+    region: Region | None
+    region_words: tuple[str, ...]
+    """The name parts that put it in its region."""
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The class names by which a config can target its module."""
+        return _MODULE_CLASSES.get(self.role, ()) if self.is_matrix else ()
+
+    @property
+    def obstacle(self) -> Role | None:
+        """Why no runtime or rule can have it quantized."""
+        if len(self.shape) < 2:
+            return self.role
+        if 0 in self.shape:
+            return Role.EMPTY
+        return None if self.dtype in DENSE_ELEMENTS else Role.OTHER_DTYPE
+
+
+class Classifier:
+    """Tells the kind of each tensor of one model. Tensors of one kind get the very same object."""
+
+    def __init__(self, config: Mapping[str, Any] | None, *, towers: bool = True) -> None:
+        self._vocabulary = setting(config, "vocab_size")
+        self._has_conv1d = any(architecture.conv1d for architecture in architectures_in(config))
+        has_mtp = setting(config, "num_nextn_predict_layers")
+        self._first_mtp_layer = setting(config, "num_hidden_layers") if has_mtp else None
+        self._regions = {word: region for word, region in REGIONS.items() if towers or region != Region.TOWER}
+        self._kinds: dict[tuple[str, Shape, str, str], Kind] = {}
+
+    def kind(self, name: str, shape: Shape, dtype: str = "F32") -> Kind:
+        key = (template_of(name), shape, dtype, self._mtp_layer(name))
+        kind = self._kinds.get(key)
+        if kind is None:
+            kind = self._kinds[key] = self._classify(*key)
+        return kind
+
+    def _mtp_layer(self, name: str) -> str:
+        """The layer's number, if it lies past the main model's last layer."""
+        number = self._first_mtp_layer and _LAYER_NUMBER.search(name)
+        return number[1] if number and int(number[1]) >= (self._first_mtp_layer or 0) else ""
+
+    def _classify(self, name: str, shape: Shape, dtype: str, mtp_layer: str) -> Kind:
+        template = name.removesuffix(".weight")
+        parts = template.split(".")
+        leaf = next(part for part in reversed(parts) if part != INDEX)
+        is_weight = template != name
+        tensor = _Tensor(template, parts, leaf, shape, dtype, is_weight, self._vocabulary, self._has_conv1d)
+        role = next(role for role, applies in _ROLES if applies(tensor))
+        outer_parts = parts[: parts.index(INDEX)] if INDEX in parts else parts
+        words = tuple(part for part in outer_parts if part in self._regions)
+        region = self._regions[words[0]] if words else None
+        if mtp_layer and region is None:
+            region, words = Region.MTP, (mtp_layer,)
+        return Kind(template, leaf, shape, dtype, tensor.is_matrix, role, region, words)
+
+
+def _is_loose(parts: list[str]) -> bool:
+    """Whether a module lies outside every numbered layer and every head."""
+    return INDEX not in parts and not any(part in HEADS for part in parts)
