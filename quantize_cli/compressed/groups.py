@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from quantize_cli.compressed.contents import UnsupportedFormatError
 from quantize_cli.compressed.encodings import DENSE_ELEMENTS, Activations, Encoding, Format
 from quantize_cli.errors import CheckpointError, InvalidSchemeError
 from quantize_cli.numerics.blocks import Block
@@ -39,7 +40,7 @@ class Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """How weights or activations are quantized. An unknown key might change the layout, so is refused."""
 
     num_bits: int = 8
-    type: Literal["int", "float"] = "int"
+    type: str = "int"
     symmetric: bool = True
     strategy: Literal["tensor", "channel", "group", "block", "token", "tensor_group", "attn_head"] | None = (
         None
@@ -153,7 +154,9 @@ def _describe_weights(scheme: Scheme) -> dict[str, Any]:
 
 def _parse_weights(group: Group, weights: Arguments, dtype: str, format_name: str | None) -> Encoding:
     if weights.actorder in (True, "group", "dynamic"):
-        raise CheckpointError("its columns are reordered (actorder with g_idx), which qz cannot decode")
+        raise UnsupportedFormatError(
+            "its columns are reordered (actorder with g_idx), which qz cannot decode"
+        )
     if weights.dynamic:
         raise CheckpointError("its weights are dynamic, so no scales are stored for them")
     format = _parse_format(format_name, weights, group.input_activations)
@@ -171,14 +174,16 @@ def _parse_weights(group: Group, weights: Arguments, dtype: str, format_name: st
 
 
 def _parse_format(name: str | None, weights: Arguments, inputs: Arguments | None) -> Format:
+    if name == "mixed-precision":
+        raise CheckpointError("format mixed-precision belongs at the top level, not in a group")
     if name is None:
         return guess_format(weights, inputs)
     if name == "naive-quantized":
         return Format.INT if weights.type == "int" else Format.FLOAT
     if name in ("dense", "fakequant"):
-        raise CheckpointError(f"format {name} only simulates quantization; save the model compressed")
+        raise UnsupportedFormatError(f"format {name} only simulates quantization; save the model compressed")
     if name not in list(Format) or name == Format.QZ:
-        raise CheckpointError(f"format {name!r} is not one that qz can decode")
+        raise UnsupportedFormatError(f"format {name!r} is not one that qz can decode")
     return Format(name)
 
 
@@ -187,7 +192,7 @@ def _parse_element(weights: Arguments) -> Element:
         return Element.integer(weights.num_bits)
     if weights.type == "float" and weights.num_bits in _FLOAT_ELEMENTS:
         return _FLOAT_ELEMENTS[weights.num_bits]
-    raise CheckpointError(f"qz cannot decode {weights.type} weights of {weights.num_bits} bits")
+    raise UnsupportedFormatError(f"qz cannot decode {weights.type} weights of {weights.num_bits} bits")
 
 
 def _parse_block(weights: Arguments) -> Block:
@@ -234,7 +239,7 @@ def _describe_own_layout(encoding: Encoding) -> dict[str, Any]:
 def _parse_own_layout(group: Group) -> Encoding:
     layout = group.qz
     if group.format != Format.QZ:
-        raise CheckpointError(f"format {group.format!r} is not {Format.QZ}; a newer qz may read it")
+        raise UnsupportedFormatError(f"format {group.format!r} is not {Format.QZ}; a newer qz may read it")
     if layout is None or group != Group(group.format, qz=layout):
         raise CheckpointError(f"format {Format.QZ} takes its settings from the key `qz` alone")
     if layout.element not in ELEMENTS:

@@ -1,7 +1,9 @@
 """Which group of a `quantization_config` a module belongs to, by the rules of transformers."""
 
+import math
 import re
 import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 
 from quantize_cli.errors import CheckpointError
@@ -10,6 +12,7 @@ LINEAR = ("Linear", "Module")
 EMBEDDING = ("Embedding", "Module")
 """A module's class and its base classes, in alphabetical order."""
 
+MOST_COUNTED_REPEATS = 100_000
 SECONDS_FOR_A_NAME = 0.25
 SECONDS_FOR_A_PATTERN = 20.0
 
@@ -54,8 +57,9 @@ class Matcher:
 def compile_pattern(pattern: str) -> Search:
     """`re.match` for a pattern from outside. One that backtracks without end raises instead of hanging."""
     try:
-        compiled = re.compile(pattern)
-    except (re.error, RecursionError, OverflowError) as error:
+        with warnings.catch_warnings(action="ignore"):  # About what later Pythons may make of it.
+            compiled = re.compile(pattern)
+    except (re.error, RecursionError, OverflowError, ValueError) as error:
         raise CheckpointError(f"the pattern {pattern!r} is not a valid regex: {error}") from None
     return _with_time_limit(pattern) if _may_backtrack_badly(pattern) else compiled.match
 
@@ -75,6 +79,12 @@ def _with_time_limit(pattern: str) -> Search:
     import regex
 
     refusal = CheckpointError(f"the pattern {pattern!r} takes too long to match; write it with fewer repeats")
+    # That engine unrolls counted repeats, and nested ones multiply.
+    if (
+        math.prod(int(count) or 1 for count in re.findall(r"\{\s*([0-9]{1,12})", pattern))
+        > MOST_COUNTED_REPEATS
+    ):
+        raise refusal
     try:
         compiled = regex.compile(pattern)
     except (regex.error, RecursionError, OverflowError) as error:

@@ -1,6 +1,18 @@
 """What a checkpoint holds, from its headers and config."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from quantize_cli.checkpoint.model import Model
+from quantize_cli.checkpoint.opening import open_model
+from quantize_cli.checkpoint.tensors import TensorInfo
+from quantize_cli.compressed.contents import Contents, WeightsNeededError
+from quantize_cli.compressed.weights import Weight
+from quantize_cli.numerics.schemes import Scheme
+from quantize_cli.planning.stored import refuse_mismatches, survey_checkpoint
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,3 +62,70 @@ class InspectResult:
     tensors: tuple[InspectedTensor, ...]
     activation_scales: tuple[StoredTensor, ...]
     """Calibrated scales and zero points for activations and the KV cache. They belong to no weight."""
+
+
+def inspect_checkpoint(path: str | os.PathLike[str]) -> InspectResult:
+    """Describe a checkpoint. On the hub, only one in qz's own layout has its weights downloaded."""
+    model = open_model(path, download=False)
+    try:
+        contents = survey_checkpoint(model)
+    except WeightsNeededError:
+        model = open_model(model.location)
+        contents = survey_checkpoint(model)
+    refuse_mismatches(model, contents)
+    quantized = [weight for weight in contents.weights if weight.encoding]
+    return InspectResult(
+        path=model.location if model.hub_name else os.fspath(path),
+        quantization=contents.method,
+        shards=len(model.weight_files),
+        file_bytes=_file_bytes(model),
+        parameters=sum(weight.count for weight in contents.weights),
+        quantized_parameters=sum(weight.count for weight in quantized),
+        bits_per_weight=bits_per_weight(contents.weights),
+        quantized_bits_per_weight=bits_per_weight(quantized),
+        warnings=(*model.warnings, *contents.warnings),
+        tensors=tuple(_describe_weight(weight, contents, model) for weight in contents.weights),
+        activation_scales=tuple(_describe_tensor(tensor, model) for tensor in contents.activation_scales),
+    )
+
+
+def bits_per_weight(weights: Sequence[Weight]) -> float:
+    return 8 * sum(weight.size for weight in weights) / max(sum(weight.count for weight in weights), 1)
+
+
+@lru_cache(maxsize=256)
+def scheme_name(scheme: Scheme) -> str:
+    """One string for all the tensors of a scheme."""
+    return str(scheme)
+
+
+def _file_bytes(model: Model) -> int:
+    """From the headers, since the files may not have been downloaded. Each ends with its last tensor."""
+    return sum({tensor.file: tensor.stop for tensor in model.tensors.values()}.values())
+
+
+def _describe_weight(weight: Weight, contents: Contents, model: Model) -> InspectedTensor:
+    encoding, size = weight.encoding, weight.size
+    activations = encoding.activations.value if encoding and encoding.activations else None
+    return InspectedTensor(
+        name=weight.name,
+        dtype=weight.dtype,
+        shape=weight.shape,
+        scheme=scheme_name(encoding.scheme) if encoding else None,
+        activations=activations or contents.other_activations.get(weight.name),
+        format=encoding.format.value if encoding else None,
+        stored_bytes=size,
+        bits_per_weight=8 * size / max(weight.count, 1),
+        parts=tuple(_describe_tensor(tensor, model) for tensor in weight.parts.values()),
+    )
+
+
+def _describe_tensor(tensor: TensorInfo, model: Model) -> StoredTensor:
+    return StoredTensor(
+        tensor.name, tensor.dtype, tensor.shape, tensor.size, _file_name(tensor.file, model.folder)
+    )
+
+
+@lru_cache(maxsize=64)
+def _file_name(file: Path, folder: Path) -> str:
+    return file.relative_to(folder).as_posix()

@@ -1,0 +1,77 @@
+"""The weights of any checkpoint: plain, compressed-tensors, qz's own layout, or FP8 blocks."""
+
+from dataclasses import replace
+
+from quantize_cli.checkpoint.failures import system_failures
+from quantize_cli.checkpoint.model import Model
+from quantize_cli.compressed import fp8_blocks, reading
+from quantize_cli.compressed.contents import Contents, Mismatch
+from quantize_cli.compressed.declaration import Declaration, declared_dtype, find_settings, read_declaration
+from quantize_cli.compressed.foreign import holds_codes, refuse_method, refuse_telltale
+from quantize_cli.compressed.matching import EMBEDDING, LINEAR
+from quantize_cli.compressed.weights import Weight
+from quantize_cli.errors import CheckpointError
+from quantize_cli.planning.roles import Classifier
+
+
+def read_weights(model: Model) -> tuple[Weight, ...]:
+    """Every tensor as a model sees it, in the order of the files."""
+    return read_checkpoint(model).weights
+
+
+def read_checkpoint(model: Model) -> Contents:
+    """The weights, for a job that writes new ones. It refuses a checkpoint that contradicts its config."""
+    contents = survey_checkpoint(model)
+    refuse_mismatches(model, contents)
+    if not contents.activation_scales:
+        return contents
+    dropped = (
+        f"{len(contents.activation_scales)} calibrated scales for activations or the KV cache, such as "
+        f"{contents.activation_scales[0].name}, belong to the source's quantization and are left out"
+    )
+    return replace(contents, warnings=(*contents.warnings, dropped))
+
+
+def survey_checkpoint(model: Model) -> Contents:
+    """The weights that can be read, and what is wrong with the others. Only a bad config raises."""
+    settings = find_settings(model.config)
+    if settings is None:
+        return _read_plain(model)
+    method = str(settings.get("quant_method")).lower().replace("_", "-")
+    if method == fp8_blocks.METHOD:
+        return fp8_blocks.read_fp8_blocks(model.tensors, settings, declared_dtype(model.config) or "BF16")
+    if method != reading.METHOD:
+        raise refuse_method(settings)
+    declaration = read_declaration(model.config)
+    with system_failures(model.folder):
+        return reading.read_compressed(model.tensors, declaration, _choose_classes(model, declaration))
+
+
+def refuse_mismatches(model: Model, contents: Contents) -> None:
+    if contents.mismatches:
+        raise CheckpointError(
+            f"{model.location}: its tensors and its config.json disagree; use files that were saved together",
+            *map(str, contents.mismatches),
+        )
+
+
+def _choose_classes(model: Model, declaration: Declaration) -> reading.Classes:
+    """Roles cost time for each tensor, and only matter to a config that names the class `Embedding`."""
+    if not any(EMBEDDING[0] in entries for entries in (*declaration.targets.values(), declaration.ignore)):
+        return lambda name, shape: LINEAR
+    classifier = Classifier(model.config)
+    return lambda name, shape: classifier.kind(name, shape).classes or LINEAR
+
+
+def _read_plain(model: Model) -> Contents:
+    weights, mismatches = [], []
+    for tensor in model.tensors.values():
+        refuse_telltale(tensor)
+        if holds_codes(tensor, model.tensors):
+            cause = f"holds {tensor.dtype} codes, but no quantization_config says how to decode them"
+            mismatches.append(Mismatch(tensor.name, cause))
+        else:
+            weights.append(Weight.dense(tensor))
+    if mismatches and isinstance(mlx_settings := (model.config or {}).get("quantization"), dict):
+        raise refuse_method(mlx_settings)
+    return Contents(tuple(weights), mismatches=tuple(mismatches))
