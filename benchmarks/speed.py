@@ -1,0 +1,96 @@
+"""Time qz beside its peers, and against its targets: `python -m benchmarks.speed`. It needs Linux.
+
+Every figure is the median of interleaved runs of a whole process, with the input in the page cache and
+the output on tmpfs. Tables go to standard output as Markdown, and every sample to a JSON file.
+"""
+
+import argparse
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+import tempfile
+from dataclasses import asdict
+from importlib.metadata import distributions
+from pathlib import Path
+
+from benchmarks.bench import Bench
+from benchmarks.parts import PARTS
+from benchmarks.tables import markdown
+
+PACKAGES = ("quantize-cli", "numba", "numpy", "typer", "llmcompressor", "torch")
+
+
+def main() -> None:
+    arguments = _parse()
+    # Every contender inherits this, so none can use more cores than the others.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.threads])
+    arguments.results.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="qz-benchmark-", dir=arguments.tmpfs.resolve()) as scratch:
+        bench = Bench(
+            cache=arguments.cache.resolve(),
+            scratch=Path(scratch),
+            small=arguments.small,
+            runs=arguments.runs,
+            peer_runs=arguments.peer_runs or arguments.runs,
+            threads=arguments.threads,
+            llama_quantize=arguments.llama_quantize,
+        )
+        setting = _describe(bench)
+        print("".join(f"- {name}: {value}\n" for name, value in setting.items()))
+        results = {"setting": setting, "parts": {}}
+        for name in arguments.parts:
+            findings = PARTS[name](bench)
+            print(f"### {PARTS[name].__doc__}\n\n{markdown(findings)}", flush=True)
+            results["parts"][name] = asdict(findings)
+            arguments.results.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def _parse() -> argparse.Namespace:
+    cores = len(os.sched_getaffinity(0))
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="what to measure")
+    add("--runs", type=int, default=5, help="runs of each process")
+    add("--peer-runs", type=int, help="fewer runs for llmcompressor, which takes most of the time")
+    add("--threads", type=int, default=cores, help="cores that each process may use")
+    add("--small", action="store_true", help="try the script on tiny inputs; the figures mean nothing")
+    add("--cache", type=Path, default=Path("build/benchmark"), help="keeps 18 GB of inputs between runs")
+    add("--tmpfs", type=Path, default=Path("/dev/shm"), help="takes up to 6 GB of outputs")
+    add("--results", type=Path, default=Path("build/benchmark/speed.json"), help="takes the raw results")
+    add("--llama-quantize", default="llama-quantize", help="llama.cpp's program: a path, or a name on PATH")
+    arguments = parser.parse_args()
+    if arguments.runs < 1 or not 1 <= arguments.threads <= cores:
+        parser.error(f"--runs must be at least 1, and --threads from 1 to {cores}")
+    found = shutil.which(arguments.llama_quantize)
+    if "peers" in arguments.parts and found is None:
+        parser.error(
+            f"{arguments.llama_quantize} not found: install conda-forge's llama.cpp, or give its path"
+        )
+    arguments.llama_quantize = found and str(Path(found).absolute())
+    return arguments
+
+
+def _describe(bench: Bench) -> dict[str, str]:
+    processor = Path("/proc/cpuinfo").read_text()
+    model = re.search(r"^model name\s*: (.*)", processor, re.MULTILINE)
+    vectors = [flag for flag in ("avx2", "avx512f", "asimd") if re.search(rf"\b{flag}\b", processor)]
+    installed = {package.name.replace("_", "-"): package.version for package in distributions()}
+    versions = [f"{name} {installed[name]}" for name in PACKAGES if name in installed]
+    file_system = subprocess.check_output(["stat", "--file-system", "--format=%T", bench.scratch], text=True)
+    return {
+        "CPU": f"{model[1] if model else platform.machine()} ({', '.join(vectors)}), {bench.threads} threads",
+        "Software": ", ".join([f"Python {platform.python_version()}", *versions]),
+        "Inputs": "scaled down, so the figures mean nothing"
+        if bench.small
+        else "full size, in the page cache",
+        "Outputs": f"on {file_system.strip()}",
+    }
+
+
+if __name__ == "__main__":
+    main()
