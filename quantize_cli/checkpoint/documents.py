@@ -37,10 +37,12 @@ def file_size(path: Path) -> int:
     return status.st_size
 
 
-def read_json(
-    path: Path, *, limit: int = MAX_JSON_BYTES, make_object: Callable[[Members], Any] | None = None
-) -> Any:
+def read_json(path: Path, *, limit: int = MAX_JSON_BYTES) -> Any:
     """The document in a UTF-8 file of at most `limit` bytes."""
+    return parse_json(read_text(path, limit), path)
+
+
+def read_text(path: Path, limit: int) -> str:
     with system_failures(path):
         if (size := file_size(path)) > limit:
             raise CheckpointError(f"{path}: has {size:,} bytes, and the limit for this file is {limit:,}")
@@ -50,6 +52,10 @@ def read_json(
             raise CheckpointError(f"{path}: is not UTF-8 text; save it as UTF-8") from error
     if text.startswith(LFS_POINTER):
         raise lfs_pointer_error(path)
+    return text
+
+
+def parse_json(text: str, path: Path, make_object: Callable[[Members], Any] | None = None) -> Any:
     too_deep = CheckpointError(f"{path}: is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
     try:
         document = json.loads(text, object_pairs_hook=make_object)

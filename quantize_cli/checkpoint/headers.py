@@ -1,5 +1,6 @@
 """Reads and checks the header of one safetensors file, without touching its data."""
 
+import ctypes
 import json
 import math
 from collections import Counter
@@ -13,12 +14,13 @@ import safetensors
 
 from quantize_cli.checkpoint.documents import LFS_POINTER, file_size, lfs_pointer_error
 from quantize_cli.checkpoint.failures import name_some, system_failures
-from quantize_cli.checkpoint.limits import MAX_HEADER_BYTES, MAX_RANK, MAX_TENSORS
+from quantize_cli.checkpoint.limits import MAX_ENTRY_BYTES, MAX_HEADER_BYTES, MAX_RANK, MAX_TENSORS
 from quantize_cli.checkpoint.tensors import DTYPE_BITS, Shape, TensorInfo
 from quantize_cli.errors import CheckpointError
 
 LENGTH_BYTES = 8
 METADATA_KEY = "__metadata__"
+MANY_TENSORS = 5_000
 REPLACE = "download or save the file again"
 
 OTHER_FORMATS = {
@@ -29,7 +31,7 @@ OTHER_FORMATS = {
     b"<!do": f"a web page; {REPLACE}",
     b"<htm": f"a web page; {REPLACE}",
 }
-"""By their first four bytes, each of which would be a header length past the limit."""
+"""By their first four bytes."""
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
@@ -59,10 +61,12 @@ def read_header(path: Path) -> Header:
             header = parse_header(read, size, path, str(path))
         # Our own checks name the tensor at fault. The loaders' library has the last word.
         try:
-            with safetensors.safe_open(path, "numpy", backend="pread"):
-                return header
+            safetensors.safe_open(path, "numpy")
         except safetensors.SafetensorError as error:
             raise CheckpointError(f"{path}: safetensors refuses it ({error}); {REPLACE}") from error
+    if len(header.tensors) > MANY_TENSORS:
+        _release_freed_memory()
+    return header
 
 
 def parse_header(read: Callable[[int, int], bytes], size: int, file: Path, place: str) -> Header:
@@ -83,13 +87,19 @@ def too_many_tensors_error(place: Path | str) -> CheckpointError:
     return CheckpointError(f"{place}: has more tensors than the limit of {MAX_TENSORS:,}")
 
 
+def _release_freed_memory() -> None:
+    """The library's check takes about 1 kB a tensor, which glibc would keep for the rest of the run."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def _header_length(opening: bytes, size: int, place: str) -> int:
     if opening == LFS_POINTER.encode():
         raise lfs_pointer_error(place)
     if size < LENGTH_BYTES:
         raise CheckpointError(f"{place}: is truncated: it has only {size} bytes; {REPLACE}")
     length = int.from_bytes(opening[:LENGTH_BYTES], "little")
-    if length > MAX_HEADER_BYTES and opening[:4] in OTHER_FORMATS:
+    if length > min(size, MAX_HEADER_BYTES) and opening[:4] in OTHER_FORMATS:
         raise CheckpointError(f"{place}: is not a safetensors file but {OTHER_FORMATS[opening[:4]]}")
     if length > MAX_HEADER_BYTES:
         raise CheckpointError(
@@ -114,6 +124,8 @@ def _decode(text: bytes, place: str) -> tuple[dict[str, Entry], dict[str, str]]:
         subject, raw_metadata = METADATA_KEY, bytes(members.pop(METADATA_KEY, b"null"))
         metadata = msgspec.json.decode(raw_metadata, type=dict[str, str] | None)
         for subject, member in members.items():
+            if len(member) > MAX_ENTRY_BYTES:
+                raise ValueError(f"its entry is longer than the limit of {MAX_ENTRY_BYTES:,} bytes")
             entries[subject] = decode_entry(member)
         # A repeated name hides an entry, whose brace is then left over.
         subject = "its header"

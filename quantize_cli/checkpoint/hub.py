@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import HfApi, constants, errors
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, tqdm, validate_repo_id
@@ -43,7 +43,8 @@ def open_repository(address: str, download: bool, progress: Progress | None) -> 
             f"hf://{address}: is not the name of a model; write hf://org/name or hf://org/name@revision"
         ) from error
     with hub_failures(f"hf://{address}"):
-        commit = huggingface_hub.resolve_revision(name, revision=revision or None).resolved
+        offline = constants.HF_HUB_OFFLINE
+        commit = HfApi().resolve_revision(name, revision=revision or None, local_files_only=offline).resolved
         cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
         folder = cache / repo_folder_name(repo_id=name, repo_type="model") / "snapshots" / commit
         yield Repository(name, commit, folder, download, progress)
@@ -100,7 +101,7 @@ class Repository:
                 self.name, revision=self.commit, allow_patterns=CONFIG_NAME, tqdm_class=_Silent
             )
             files = self._cached_listing()
-        tree = files or huggingface_hub.list_repo_tree(self.name, revision=self.commit, recursive=True)
+        tree = files or HfApi().list_repo_tree(self.name, revision=self.commit, recursive=True)
         return {
             file.path: file.size
             for file in tree

@@ -2,10 +2,12 @@
 
 from pathlib import Path, PurePosixPath
 
-from quantize_cli.checkpoint.documents import Members, read_json
+from quantize_cli.checkpoint.documents import Members, parse_json, read_text
 from quantize_cli.checkpoint.headers import too_many_tensors_error
 from quantize_cli.checkpoint.limits import MAX_INDEX_BYTES, MAX_TENSORS
 from quantize_cli.errors import CheckpointError
+
+METADATA_ALLOWANCE = 1000
 
 
 class _Object(dict[str, object]):
@@ -18,12 +20,14 @@ class _Object(dict[str, object]):
 
 def read_index(path: Path) -> dict[str, list[str]]:
     """The names of the tensors in each shard, by the shard's POSIX path under the index's folder."""
-    document = read_json(path, limit=MAX_INDEX_BYTES, make_object=_Object)
+    text = read_text(path, MAX_INDEX_BYTES)
+    # Counting is much cheaper than parsing. Each tensor has a comma, and so has a little metadata.
+    if text.count(",") > MAX_TENSORS + METADATA_ALLOWANCE:
+        raise too_many_tensors_error(path)
+    document = parse_json(text, path, _Object)
     weight_map = document.get("weight_map") if isinstance(document, _Object) else None
     if not isinstance(weight_map, _Object) or not weight_map:
         raise CheckpointError(f"{path}: has no `weight_map` from tensor names to files; repair or replace it")
-    if len(weight_map) > MAX_TENSORS:
-        raise too_many_tensors_error(path)
     problems = [
         f"{path}: puts {name} in both {file} and {weight_map[name]}; remove the wrong entry"
         for name, file in weight_map.replaced

@@ -1,7 +1,7 @@
 """Gives each output tensor its file and byte range before any of them is written."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -9,13 +9,15 @@ from pathlib import Path
 import msgspec
 
 from quantize_cli.checkpoint.failures import name_some, system_failures
-from quantize_cli.checkpoint.headers import LENGTH_BYTES, METADATA_KEY, too_many_tensors_error
+from quantize_cli.checkpoint.headers import LENGTH_BYTES, METADATA_KEY, Entry, too_many_tensors_error
 from quantize_cli.checkpoint.limits import MAX_HEADER_BYTES, MAX_TENSORS
 from quantize_cli.checkpoint.model import INDEX_NAME, SINGLE_FILE_NAME
 from quantize_cli.checkpoint.tensors import DTYPE_BITS, Shape, TensorInfo, TensorSpec, byte_size
 from quantize_cli.errors import CheckpointError
 
 ALIGNMENT = 8
+BATCH_TENSORS = 4096
+"""JSON is encoded in batches: all at once would show in peak memory, and one by one in time."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +64,7 @@ def create_shards(layout: Layout, folder: Path) -> dict[str, TensorInfo]:
             file.truncate(shard.size)
         start = len(shard.header)
         for tensor in shard.tensors:
-            stop = start + _describe(tensor.dtype, tensor.shape)[0]
+            stop = start + _sizes(tensor.dtype, tensor.shape)[0]
             places[tensor.name] = TensorInfo(tensor.name, tensor.dtype, tensor.shape, path, start, stop)
             start = stop
     if len(layout.shards) > 1:
@@ -71,25 +73,28 @@ def create_shards(layout: Layout, folder: Path) -> dict[str, TensorInfo]:
 
 
 @lru_cache(maxsize=1024)
-def _describe(dtype: str, shape: Shape) -> tuple[int, bytes]:
-    """A tensor's size, and the part of its header entry between its name and its offsets."""
-    fields = msgspec.json.encode({"dtype": dtype, "shape": shape})[:-1]
-    return byte_size(dtype, shape), b':%b,"data_offsets":' % fields
+def _sizes(dtype: str, shape: Shape) -> tuple[int, int]:
+    """The bytes of a tensor's data, and of its header entry without its name."""
+    return byte_size(dtype, shape), len(msgspec.json.encode(Entry(dtype, shape, (0, 0)))) + len(",:")
+
+
+def _batches(tensors: Sequence[TensorSpec]) -> Iterator[Sequence[TensorSpec]]:
+    return (tensors[start : start + BATCH_TENSORS] for start in range(0, len(tensors), BATCH_TENSORS))
 
 
 def _fill_shards(
     groups: Iterable[Iterable[TensorSpec]], max_shard_size: int, empty_size: int
 ) -> Iterator[list[TensorSpec]]:
     # Offsets are not known yet, so entries are counted at their longest.
-    punctuation = len(f",[{max_shard_size},{max_shard_size}]}}")
+    more_digits = 2 * (len(str(max_shard_size)) - 1)
     encode = msgspec.json.Encoder().encode
     shard: list[TensorSpec] = []
     header_size, data_size = empty_size, 0
     for group in groups:
         tensors, more_header, more_data = list(group), 0, 0
         for tensor in tensors:
-            size, fields = _describe(tensor.dtype, tensor.shape)
-            more_header += len(encode(tensor.name)) + len(fields) + punctuation
+            size, entry_size = _sizes(tensor.dtype, tensor.shape)
+            more_header += len(encode(tensor.name)) + entry_size + more_digits
             more_data += size
         header_size += more_header
         data_size += more_data
@@ -118,22 +123,27 @@ def _shard_name(number: int, count: int) -> str:
 def _build_shard(name: str, tensors: list[TensorSpec], opening: bytes) -> Shard:
     # With the widest dtypes first, every tensor is aligned to its elements.
     tensors.sort(key=lambda tensor: -DTYPE_BITS[tensor.dtype])
-    encode = msgspec.json.Encoder().encode
     header, offset = bytearray(LENGTH_BYTES) + opening, 0
-    for tensor in tensors:
-        size, fields = _describe(tensor.dtype, tensor.shape)
-        header += b",%b%b[%d,%d]}" % (encode(tensor.name), fields, offset, offset + size)
-        offset += size
+    for batch in _batches(tensors):
+        entries = {}
+        for tensor in batch:
+            stop = offset + _sizes(tensor.dtype, tensor.shape)[0]
+            entries[tensor.name] = Entry(tensor.dtype, tensor.shape, (offset, stop))
+            offset = stop
+        header += b"," + msgspec.json.encode(entries)[1:-1]
     header += b"}" + b" " * (-(len(header) + 1) % ALIGNMENT)
     header[:LENGTH_BYTES] = (len(header) - LENGTH_BYTES).to_bytes(LENGTH_BYTES, "little")
     return Shard(name, bytes(header), tuple(tensors), len(header) + offset)
 
 
 def _write_index(layout: Layout, path: Path) -> None:
-    index = {
-        "metadata": {"total_size": sum(shard.size - len(shard.header) for shard in layout.shards)},
-        "weight_map": {tensor.name: shard.name for shard in layout.shards for tensor in shard.tensors},
-    }
+    total_size = sum(shard.size - len(shard.header) for shard in layout.shards)
     with system_failures(path), path.open("xb") as file:
-        file.write(msgspec.json.format(msgspec.json.encode(index), indent=2))
-        file.write(b"\n")
+        file.write(b'{\n  "metadata": {\n    "total_size": %d\n  },\n  "weight_map": {' % total_size)
+        separator = b""
+        for shard in layout.shards:
+            for batch in _batches(shard.tensors):
+                entries = msgspec.json.encode({tensor.name: shard.name for tensor in batch})
+                file.write(separator + msgspec.json.format(entries, indent=4)[1:-2])
+                separator = b","
+        file.write(b"\n  }\n}\n")

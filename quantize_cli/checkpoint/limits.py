@@ -5,6 +5,8 @@ MAX_HEADER_BYTES = 100_000_000
 MAX_TENSORS = 1_000_000
 """In one checkpoint, scales and zero points included."""
 MAX_RANK = 32
+MAX_ENTRY_BYTES = 10_000
+"""For the dtype, shape and offsets of one tensor in a header."""
 MAX_FILES = 100_000
 """In a source folder, at any depth."""
 MAX_CONFIG_BYTES = 20_000_000

@@ -1,8 +1,13 @@
-"""What a safetensors header says of a tensor."""
+"""What a safetensors header says of a tensor.
+
+A run makes several of these records for each tensor, so they are structs: those are built many times
+faster than frozen dataclasses, and the garbage collector need not visit them.
+"""
 
 import math
-from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 Shape = tuple[int, ...]
 
@@ -24,8 +29,7 @@ def byte_size(dtype: str, shape: Shape) -> int:
     return math.prod(shape) * DTYPE_BITS[dtype] // 8
 
 
-@dataclass(frozen=True, slots=True)
-class TensorSpec:
+class TensorSpec(msgspec.Struct, frozen=True, gc=False):
     """A tensor that has no place in a file yet."""
 
     name: str
@@ -37,8 +41,7 @@ class TensorSpec:
         return byte_size(self.dtype, self.shape)
 
 
-@dataclass(frozen=True, slots=True)
-class TensorInfo:
+class TensorInfo(msgspec.Struct, frozen=True, gc=False):
     """A tensor and its bytes, `start` to `stop`, counted from the beginning of `file`."""
 
     name: str

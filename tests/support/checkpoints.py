@@ -121,3 +121,19 @@ def folder_contents(folder):
     """The bytes of every file under `folder`, by relative path."""
     files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def write_raw(path, header, data=b""):
+    """A safetensors file with any header, valid or not, given as bytes or as a document."""
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    Path(path).write_bytes(len(text).to_bytes(8, "little") + text + data)
+    return Path(path)
+
+
+def write_side_files(folder, contents):
+    """Add files, given as text by relative path."""
+    for name, text in contents.items():
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    return Path(folder)

@@ -1,0 +1,128 @@
+import json
+import os
+
+import numpy as np
+import pytest
+import safetensors
+
+from quantize_cli.checkpoint.headers import read_header
+from quantize_cli.errors import CheckpointError
+from tests.support.checkpoints import NUMPY_DTYPES, write_file, write_raw
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 269060552\n"
+
+
+def entry(dtype="F32", shape=(2,), offsets=(0, 8)):
+    return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+
+
+def refusal(path):
+    with pytest.raises(CheckpointError) as caught:
+        read_header(path)
+    assert str(path) in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def test_every_dtype_is_found_at_the_bytes_where_the_library_put_it(path):
+    arrays = {name: np.arange(1, 7).reshape(2, 3).astype(dtype) for name, dtype in NUMPY_DTYPES.items()}
+    header = read_header(write_file(path, arrays, {"format": "pt", "note": "{braces}"}))
+    contents = path.read_bytes()
+    assert {tensor.name: contents[tensor.start : tensor.stop] for tensor in header.tensors} == {
+        name: array.tobytes() for name, array in arrays.items()
+    }
+    assert all(tensor.dtype == tensor.name and tensor.shape == (2, 3) for tensor in header.tensors)
+    assert header.metadata == {"format": "pt", "note": "{braces}"}
+
+
+def test_tensors_come_in_the_order_of_their_bytes_with_scalars_and_empty_ones(path):
+    header = {
+        "last": entry("F4", [2, 4], [4, 8]),
+        "empty": entry("F16", [0, 3], [4, 4]),
+        "scalar": entry("F32", [], [0, 4]),
+        "__metadata__": None,
+    }
+    tensors = read_header(write_raw(path, header, bytes(8))).tensors
+    assert [(tensor.name, tensor.size) for tensor in tensors] == [("scalar", 4), ("empty", 0), ("last", 4)]
+
+
+def test_a_truncated_file_is_refused_with_both_sizes(path):
+    whole = write_file(path, {"a": np.zeros(1000, np.float32)}).stat().st_size
+    os.truncate(path, 2000)
+    assert f"truncated: it has 2,000 bytes, and its header describes {whole:,}" in refusal(path)
+
+
+def test_a_file_cut_at_any_length_is_called_truncated(path):
+    for size in reversed(range(write_file(path, {"a": np.zeros(2, np.float32)}).stat().st_size)):
+        os.truncate(path, size)
+        assert "truncated" in refusal(path)
+
+
+@pytest.mark.parametrize(
+    ("contents", "advice"),
+    [
+        (LFS_POINTER, "git lfs pull"),
+        (LFS_POINTER.replace(b"\n", b"\r\n"), "git lfs pull"),
+        (b"PK\x03\x04" + bytes(100), "never unpickles"),
+        (b"\x80\x02\x8a\x0a" + bytes(100), "never unpickles"),
+        (b"GGUF" + bytes(100), "GGUF"),
+        (b"<!DOCTYPE html><html></html>", "web page"),
+        (b"just some text, and more of it", "not a valid safetensors file"),
+    ],
+)
+def test_another_kind_of_file_is_named_for_what_it_is(path, contents, advice):
+    path.write_bytes(contents)
+    assert advice in refusal(path)
+
+
+@pytest.mark.parametrize(
+    "faulty",
+    [
+        entry(dtype="F99", offsets=[8, 16]),
+        entry(offsets=[12, 20]),
+        entry(offsets=[4, 12]),
+        entry(offsets=[16, 8]),
+        entry(shape=[3], offsets=[8, 16]),
+        entry(shape=[-2], offsets=[8, 16]),
+        entry(shape=[2.0], offsets=[8, 16]),
+        entry(shape=[2**62, 2**62], offsets=[8, 16]),
+        entry("F4", [17], [8, 16]),
+        entry(shape=[1] * 40 + [2], offsets=[8, 16]),
+        {"dtype": "F32", "shape": [2]},
+        None,
+    ],
+)
+def test_a_faulty_entry_is_refused_by_its_tensors_name(path, faulty):
+    assert "the.culprit" in refusal(write_raw(path, {"good": entry(), "the.culprit": faulty}, bytes(16)))
+
+
+@pytest.mark.parametrize(
+    "header", [b"", b"[]", b"{", b'{"\xff": 1}', b'{"__metadata__": {"a": 1}}', b'{"a":' + b"[" * 100_000]
+)
+def test_a_header_that_is_not_a_table_of_entries_is_refused(path, header):
+    assert "is damaged" in refusal(write_raw(path, header))
+
+
+def test_bytes_after_the_last_tensor_are_refused(path):
+    assert "stray bytes" in refusal(write_raw(path, {"a": entry()}, bytes(9)))
+
+
+@pytest.mark.parametrize("second_spelling", ['"a.b"', r'"a\u002eb"'])
+def test_a_name_listed_twice_is_refused_although_the_library_takes_the_last(path, second_spelling):
+    header = f'{{"a.b": {json.dumps(entry("I32"))}, {second_spelling}: {json.dumps(entry())}}}'
+    write_raw(path, header.encode(), bytes(8))
+    assert safetensors.safe_open(path, "numpy").keys() == ["a.b"]
+    assert "lists a.b more than once" in refusal(path)
+
+
+def test_braces_in_names_are_not_taken_for_repeats(path):
+    assert read_header(write_raw(path, {"{a}": entry()}, bytes(8))).tensors[0].name == "{a}"
+
+
+def test_what_only_the_library_objects_to_is_refused_too(path):
+    header = b'{"a": {"dtype": "I32", "dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}'
+    assert "safetensors refuses it" in refusal(write_raw(path, header, bytes(8)))
