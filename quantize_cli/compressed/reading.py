@@ -20,8 +20,8 @@ _PART_LEAVES = frozenset("weight" + suffix for suffix in _PART_SUFFIXES)
 _LAYER_LEAVES = frozenset(side + suffix for side in ("input", "output") for suffix in _SCALE_SUFFIXES)
 _ATTENTION_LEAVES = frozenset(side + suffix for side in ("q", "k", "v", "kv") for suffix in _SCALE_SUFFIXES)
 
-Classes = Callable[[str, Shape], tuple[str, ...]]
-"""The classes of the module that holds a weight, from the weight's name and the shape of its codes."""
+Resolve = Callable[[str, Shape], str | None]
+"""A weight's group, from its name and the shape of its codes."""
 
 
 class _MismatchError(Exception):
@@ -29,9 +29,9 @@ class _MismatchError(Exception):
 
 
 def read_compressed(
-    tensors: Mapping[str, TensorInfo], declaration: Declaration, classes: Classes
+    tensors: Mapping[str, TensorInfo], declaration: Declaration, resolve: Resolve
 ) -> Contents:
-    return _Reader(tensors, declaration, classes).read()
+    return _Reader(tensors, declaration, resolve).read()
 
 
 def _activation_leaves(group: Group) -> tuple[str, ...]:
@@ -49,8 +49,8 @@ def _activation_leaves(group: Group) -> tuple[str, ...]:
 
 
 class _Reader:
-    def __init__(self, tensors: Mapping[str, TensorInfo], declaration: Declaration, classes: Classes) -> None:
-        self.tensors, self.declaration, self.classes = tensors, declaration, classes
+    def __init__(self, tensors: Mapping[str, TensorInfo], declaration: Declaration, resolve: Resolve) -> None:
+        self.tensors, self.declaration, self.resolve = tensors, declaration, resolve
         self.has_own_layout = any(group.qz for group in declaration.groups.values())
         self.shapes = read_shapes(
             tensor for name, tensor in tensors.items() if name.endswith("_shape") and can_hold_shape(tensor)
@@ -104,15 +104,14 @@ class _Reader:
         return None
 
     def _read_weight(self, name: str, codes: TensorInfo) -> Weight:
-        module = name.removesuffix(".weight")
-        group = self.declaration.matcher.resolve(module, self.classes(name, codes.shape))
+        group = self.resolve(name, codes.shape)
         encoding = None if group is None else self._encoding(group, name)
         if group is None or encoding is None:
             cause = "is stored quantized, but config.json leaves it dense, so a loader would not use it"
             raise _MismatchError(Mismatch(name, cause))
         shape = self._shape(name, codes, encoding)
         parts = self._claim_parts(name, shape, encoding)
-        self._claim_activations(module, group)
+        self._claim_activations(name.removesuffix(".weight"), group)
         inputs = self.declaration.groups[group].input_activations
         if inputs is not None and encoding.activations is None:
             self.other_activations[name] = str(inputs)

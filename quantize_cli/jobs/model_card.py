@@ -25,17 +25,35 @@ def is_card(name: str) -> bool:
 
 def write_model_card(folder: Path, source: Model, plan: Plan) -> None:
     """Rewrite the card that was copied into `folder`, or start one."""
+    schemes = _count_schemes(plan)
+    lines = [
+        f"was quantized with qz {__version__}, by the method `{plan.method}`:",
+        "",
+        *(f"- {scheme}: {count} tensors" for scheme, count in schemes.most_common()),
+        f"- kept as they were: {len(plan.decisions) - schemes.total()} tensors",
+    ]
+    _rewrite(folder, source, "quantized", list(schemes), lines)
+
+
+def mark_dequantized(folder: Path, source: Model) -> None:
+    """Correct the card that was copied into `folder`, if there is one: its schemes no longer hold."""
+    if any(map(is_card, source.side_files)):
+        line = f"was dequantized with qz {__version__}. Its weights are dense, but keep their rounding error."
+        _rewrite(folder, source, None, [], [line])
+
+
+def _rewrite(folder: Path, source: Model, relation: str | None, schemes: list[str], lines: list[str]) -> None:
     names = sorted(filter(is_card, source.side_files))
     path = folder / (names[0] if names else CARD_NAME)
     with system_failures(path):
         # Bytes that are not UTF-8 pass through unchanged.
         content = path.read_text(encoding="utf-8-sig", errors="surrogateescape") if names else ""
         front_matter, parent, text = _split_card(content)
-        schemes, base = _count_schemes(plan), hub_name(source)
-        added = dict(zip(_OUR_KEYS, (base, "quantized", list(schemes)), strict=True))
-        front_matter += "".join(f"{key}: {json.dumps(value)}\n" for key, value in added.items() if value)
-        note = _write_note(plan, schemes, base, parent)
-        card = f"---\n{front_matter}---\n\n{note}{_without_note(text)}"
+        base = hub_name(source)
+        added = zip(_OUR_KEYS, (base, relation, schemes), strict=True)
+        front_matter += "".join(f"{key}: {json.dumps(value)}\n" for key, value in added if value)
+        opening = f"---\n{front_matter}---\n\n" if front_matter else ""
+        card = opening + _write_note(lines, base, parent) + _without_note(text)
         path.write_text(card, encoding="utf-8", errors="surrogateescape", newline="\n")
 
 
@@ -100,16 +118,11 @@ def _describe(encoding: Encoding) -> str:
     return f"{encoding.scheme}{activations}{layout}"
 
 
-def _write_note(plan: Plan, schemes: Counter[str], base: str | None, parent: Any) -> str:
+def _write_note(lines: list[str], base: str | None, parent: Any) -> str:
     subject = f"[{base}](https://huggingface.co/{base})" if base else "This model"
-    lines = [
-        f"{subject} was quantized with qz {__version__}, by the method `{plan.method}`:",
-        "",
-        *(f"- {scheme}: {count} tensors" for scheme, count in schemes.most_common()),
-        f"- kept as they were: {len(plan.decisions) - schemes.total()} tensors",
-    ]
+    note = f"{subject} " + "\n".join(lines)
     # Left as `base_model`, the source's own parent would be named as the model that was quantized.
     parents = [name for name in (parent if isinstance(parent, list) else [parent]) if isinstance(name, str)]
     if parents:
-        lines += ["", f"Its source is based on {', '.join(f'`{name}`' for name in parents)}."]
-    return _NOTE_OPENING + "".join(f"> {line}".rstrip() + "\n" for line in lines) + _NOTE_CLOSING
+        note += f"\n\nIts source is based on {', '.join(f'`{name}`' for name in parents)}."
+    return _NOTE_OPENING + "".join(f"> {line}".rstrip() + "\n" for line in note.split("\n")) + _NOTE_CLOSING

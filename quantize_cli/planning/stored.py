@@ -4,11 +4,14 @@ from dataclasses import replace
 
 from quantize_cli.checkpoint.failures import system_failures
 from quantize_cli.checkpoint.model import Model
+from quantize_cli.checkpoint.tensors import Shape
 from quantize_cli.compressed import fp8_blocks, reading
+from quantize_cli.compressed.architectures import architecture_of
 from quantize_cli.compressed.contents import Contents, Mismatch
 from quantize_cli.compressed.declaration import Declaration, declared_dtype, find_settings, read_declaration
 from quantize_cli.compressed.foreign import holds_codes, refuse_method, refuse_telltale
 from quantize_cli.compressed.matching import EMBEDDING, LINEAR
+from quantize_cli.compressed.targets import rename
 from quantize_cli.compressed.weights import Weight
 from quantize_cli.errors import CheckpointError
 from quantize_cli.planning.roles import Classifier
@@ -44,7 +47,7 @@ def survey_checkpoint(model: Model) -> Contents:
         raise refuse_method(settings)
     declaration = read_declaration(model.config)
     with system_failures(model.folder):
-        return reading.read_compressed(model.tensors, declaration, _choose_classes(model, declaration))
+        return reading.read_compressed(model.tensors, declaration, _resolver(model, declaration))
 
 
 def refuse_mismatches(model: Model, contents: Contents) -> None:
@@ -55,12 +58,22 @@ def refuse_mismatches(model: Model, contents: Contents) -> None:
         )
 
 
-def _choose_classes(model: Model, declaration: Declaration) -> reading.Classes:
-    """Roles cost time for each tensor, and only matter to a config that names the class `Embedding`."""
-    if not any(EMBEDDING[0] in entries for entries in (*declaration.targets.values(), declaration.ignore)):
-        return lambda name, shape: LINEAR
+def _resolver(model: Model, declaration: Declaration) -> reading.Resolve:
+    """Configs name modules as transformers does or as the file does, depending on the tool."""
+    matcher, renames = declaration.matcher, architecture_of(model.config).renames
+    # Roles cost time for each tensor, and only matter to a config that names the class `Embedding`.
+    needs_roles = any(
+        EMBEDDING[0] in entries for entries in (*declaration.targets.values(), declaration.ignore)
+    )
     classifier = Classifier(model.config)
-    return lambda name, shape: classifier.kind(name, shape).classes or LINEAR
+
+    def resolve(name: str, shape: Shape) -> str | None:
+        module = name.removesuffix(".weight")
+        classes = (classifier.kind(name, shape).classes or LINEAR) if needs_roles else LINEAR
+        group = matcher.resolve(rename(module, renames), classes) if renames else None
+        return matcher.resolve(module, classes) if group is None else group
+
+    return resolve
 
 
 def _read_plain(model: Model) -> Contents:

@@ -1,0 +1,115 @@
+"""Is each tensor's error within what its scheme can give, and within the user's thresholds?"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+
+from quantize_cli.compressed.encodings import DENSE_ELEMENTS
+from quantize_cli.errors import InputError
+from quantize_cli.jobs.validation.findings import Findings, counted
+from quantize_cli.jobs.validation.results import CheckName
+from quantize_cli.jobs.validation.source import Measurement
+
+CALIBRATION_ROOM = 2.0
+"""Calibrated methods give up error in the weights for less in the outputs."""
+RECORDED_ROOM = 1.5
+"""How far the relative error may exceed the one in the manifest."""
+
+_RESCALED = "; if it was smoothed or rescaled, as by AWQ or SmoothQuant, validate it without the source"
+
+
+@dataclass(frozen=True, slots=True)
+class Thresholds:
+    max_abs_error: float | None
+    min_sqnr: float | None
+
+    def __post_init__(self) -> None:
+        if problems := [
+            f"--{name.replace('_', '-')} must be a finite number from 0 up, not {value!r}"
+            for name, value in self.given.items()
+            if not isinstance(value, Real) or not 0 <= value < math.inf
+        ]:
+            raise InputError(*problems)
+
+    @property
+    def given(self) -> dict[CheckName, float]:
+        both: dict[CheckName, float | None] = {"max_abs_error": self.max_abs_error, "min_sqnr": self.min_sqnr}
+        return {name: value for name, value in both.items() if value is not None}
+
+
+def check_bounds(measurements: Sequence[Measurement], findings: Findings, *, has_manifest: bool) -> None:
+    """The check that needs no threshold."""
+    usable = [measurement for measurement in measurements if not measurement.source_has_changed]
+    for measurement in usable:
+        if cause := _find_excess(measurement, has_manifest):
+            findings.fault("error_bound", measurement.stored.name, cause)
+    quantized = sum(measurement.stored.encoding is not None for measurement in usable)
+    findings.checked(
+        "error_bound",
+        f"{counted(quantized, 'quantized weight')} lie within the error that their schemes can give, "
+        f"and {len(usable) - quantized:,} dense ones equal the source",
+    )
+
+
+def check_thresholds(
+    measurements: Sequence[Measurement], unmeasured: str | None, thresholds: Thresholds, findings: Findings
+) -> None:
+    """`unmeasured` says why some or all of the errors are unknown, which no threshold may pass."""
+    for name, limit in thresholds.given.items():
+        flag = f"--{name.replace('_', '-')} {limit:g}"
+        for measurement in measurements:
+            deviation, subject = measurement.comparison.deviation, measurement.stored.name
+            if not deviation.is_finite:
+                findings.fault(name, subject, f"its error is not finite, which misses {flag}")
+            elif name == "max_abs_error" and deviation.max_abs_error > limit:
+                findings.fault(
+                    name, subject, f"its largest error is {deviation.max_abs_error:.6g}, above {flag}"
+                )
+            elif name == "min_sqnr" and deviation.sqnr_db < limit:
+                findings.fault(name, subject, f"its SQNR is {deviation.sqnr_db:.3f} dB, below {flag}")
+        if unmeasured is None:
+            findings.checked(name, f"each of {counted(len(measurements), 'tensor')} meets {flag}")
+        else:
+            findings.skipped(name, f"it cannot be measured, since {unmeasured}")
+            findings.fault(name, flag, f"cannot be measured, since {unmeasured}")
+
+
+def _find_excess(measurement: Measurement, has_manifest: bool) -> str | None:
+    source, stored, comparison = measurement.source, measurement.stored, measurement.comparison
+    deviation, hint = comparison.deviation, "" if has_manifest else _RESCALED
+    is_copy = source.encoding is None and stored.encoding is None and source.dtype == stored.dtype
+    if is_copy and comparison.identical:
+        return None
+    if not deviation.is_finite:
+        return "rebuilds to values that are not finite, or the source holds some"
+    if stored.encoding is None and (is_copy or not {source.dtype, stored.dtype} <= DENSE_ELEMENTS.keys()):
+        return f"is kept dense, but differs from the source{hint}"
+    limit = _squared_error_limit(measurement)
+    if deviation.squared_error > limit:
+        scheme = stored.encoding.scheme if stored.encoding else f"a cast to {stored.dtype}"
+        if deviation.squared_signal == 0:
+            return f"is all zeros in the source, but not when rebuilt{hint}"
+        most = math.sqrt(limit / deviation.squared_signal)
+        return f"its relative error is {deviation.relative_error:.3g}, but {scheme} gives at most {most:.3g}{hint}"
+    recorded = measurement.recorded_error
+    if recorded is not None and deviation.relative_error > RECORDED_ROOM * recorded + _precision(
+        stored.dtype
+    ):
+        return f"its relative error is {deviation.relative_error:.3g}, but was {recorded:.3g} when it was written"
+    return None
+
+
+def _squared_error_limit(measurement: Measurement) -> float:
+    deviation, rounding = measurement.comparison.deviation, measurement.comparison.rounding_bound
+    # At 2 and 3 bits, twice the bound would admit a tensor of zeros, whose error is the whole signal.
+    from_codes = max(rounding, min(CALIBRATION_ROOM * rounding, (rounding + deviation.squared_signal) / 2))
+    smallest = DENSE_ELEMENTS[measurement.stored.dtype].smallest_positive
+    from_cast = _precision(measurement.stored.dtype) * math.sqrt(deviation.squared_signal)
+    from_cast += smallest / 2 * math.sqrt(deviation.count)
+    return (math.sqrt(from_codes) + from_cast) ** 2
+
+
+def _precision(dtype: str) -> float:
+    """The largest relative error of rounding to `dtype`."""
+    return 2.0 ** -((DENSE_ELEMENTS[dtype].mantissa_bits or 0) + 1)

@@ -1,0 +1,175 @@
+"""Find the source, pair its weights with the stored ones, and notice if it has changed."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantize_cli.checkpoint.model import CONFIG_NAME, Model
+from quantize_cli.checkpoint.opening import open_model
+from quantize_cli.compressed.architectures import setting
+from quantize_cli.compressed.contents import Contents, describe_tensor
+from quantize_cli.compressed.weights import Weight
+from quantize_cli.errors import CheckpointError, SystemFailureError
+from quantize_cli.jobs.comparing import Comparison, Pair, compare_weights
+from quantize_cli.jobs.manifest import Manifest
+from quantize_cli.jobs.origin import find_origin
+from quantize_cli.jobs.progress import Progress
+from quantize_cli.jobs.runners import Runner
+from quantize_cli.jobs.validation.findings import Findings, counted
+from quantize_cli.planning.stored import read_weights
+
+_SIZES = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+)
+_REBUILT_AT_LOAD = ("inv_freq", "position_ids", "masked_bias", "attn.bias", "attention.bias")
+"""Buffers of older checkpoints, which tools that go through transformers do not save again."""
+_ASK = "name it with --source"
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    model: Model
+    weights: tuple[Weight, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Measurement:
+    source: Weight
+    stored: Weight
+    comparison: Comparison
+    recorded_error: float | None
+    """The relative error that `quantize` measured, if a manifest gives it."""
+    source_has_changed: bool
+
+
+def open_source(location: str | os.PathLike[str], progress: Progress | None) -> Source:
+    model = open_model(location, progress=progress)
+    return Source(model, read_weights(model))
+
+
+def open_recorded_source(
+    folder: Path, manifest: Manifest | None, findings: Findings, progress: Progress | None, *, is_needed: bool
+) -> Source | None:
+    """A source that is out of reach is skipped. One that is there but unreadable has changed."""
+    if manifest is None or manifest.source is None:
+        findings.skipped("source", f"the checkpoint does not record where its source is; {_ASK}")
+        return None
+    location = find_origin(manifest.source, folder)
+    is_on_hub = location.startswith("hf://")
+    if not is_on_hub and not os.path.lexists(location):
+        findings.skipped("source", f"the source is no longer at {manifest.source}; {_ASK}")
+        return None
+    try:
+        return open_source(location, progress)
+    except (CheckpointError, SystemFailureError) as error:
+        if isinstance(error, SystemFailureError) and (is_needed or not is_on_hub):
+            raise
+        findings.skipped("source", f"the source cannot be read ({error.problems[0]})")
+        if not is_on_hub:
+            findings.fault("source", manifest.source, f"the source has changed, or is another; {_ASK}")
+        return None
+
+
+def measure(
+    source: Source,
+    model: Model,
+    contents: Contents,
+    manifest: Manifest | None,
+    runner: Runner,
+    findings: Findings,
+) -> list[Measurement]:
+    originals = {weight.name: weight for weight in source.weights}
+    if manifest is None:
+        records: dict[str, _Record] = {}
+        _allow_for_resaving(originals, source.model, model, contents, findings)
+    else:
+        records = _check_recorded_weights(originals, manifest, findings)
+    pairs = list(_pair_up(originals, model, contents.weights, records, findings))
+    measurements = []
+    for pair, comparison in zip(pairs, compare_weights(runner, pairs), strict=True):
+        _, digest, error = records.pop(pair.stored.name, _NO_RECORD)
+        has_changed = digest is not None and digest != comparison.source_digest
+        if has_changed:
+            findings.fault("source", pair.source.name, "has changed in the source since it was quantized")
+        measurements.append(Measurement(pair.source, pair.stored, comparison, error, has_changed))
+    what = f"the source has the same {counted(len(source.weights), 'tensor')}"
+    unknown = (
+        " by name and shape; with no manifest, nothing says whether their values are the ones that were read"
+    )
+    findings.checked("source", what + (", unchanged since they were read" if manifest else unknown))
+    return measurements
+
+
+_Record = tuple[int | None, str | None, float | None]
+"""A source weight's piece size and checksum, and its relative error."""
+_NO_RECORD: _Record = (None, None, None)
+
+
+def _check_recorded_weights(
+    originals: dict[str, Weight], manifest: Manifest, findings: Findings
+) -> dict[str, _Record]:
+    """Hold the source's headers against the manifest. What fails is left out of `originals`."""
+    records: dict[str, _Record] = {}
+    for entry in manifest.entries():
+        layout, weight = manifest.layouts[entry.layout], originals.get(entry.name)
+        records[entry.name] = layout.source_piece_bytes, entry.source_checksum, entry.error and entry.error[2]
+        if weight is None:
+            findings.fault("source", entry.name, "has gone from the source since it was quantized")
+        elif weight.dtype != layout.source_dtype or weight.shape != layout.source_shape:
+            now = describe_tensor(weight.dtype, weight.shape)
+            then = describe_tensor(layout.source_dtype, layout.source_shape)
+            findings.fault("source", entry.name, f"has changed in the source from {then} to {now}")
+            del originals[entry.name]
+    for name in [name for name in originals if name not in records]:
+        findings.fault("source", name, "has been added to the source since it was quantized")
+        del originals[name]
+    return records
+
+
+def _allow_for_resaving(
+    originals: dict[str, Weight], source: Model, model: Model, contents: Contents, findings: Findings
+) -> None:
+    """Other tools load a model and save it again, which may store or drop a tied head, and drops buffers."""
+    for key in _SIZES:
+        then, now = setting(source.config, key), setting(model.config, key)
+        if then and now and then != now:
+            findings.fault("source", CONFIG_NAME, f"{key} is {now}, but {then} in the source")
+    stored = {weight.name for weight in contents.weights}
+    droppable: tuple[str, ...] = _REBUILT_AT_LOAD
+    embedding = next(
+        (weight for name, weight in originals.items() if name.endswith("embed_tokens.weight")), None
+    )
+    if embedding and (source.config or {}).get("tie_word_embeddings", True):
+        droppable += ("lm_head.weight",)
+        if "lm_head.weight" in stored:
+            originals.setdefault("lm_head.weight", embedding)
+    for name in [name for name in originals if name.endswith(droppable) and not _is_present(name, model)]:
+        del originals[name]
+
+
+def _pair_up(
+    originals: dict[str, Weight],
+    model: Model,
+    weights: Iterable[Weight],
+    records: dict[str, _Record],
+    findings: Findings,
+) -> Iterator[Pair]:
+    for stored in weights:
+        original = originals.pop(stored.name, None)
+        if original is None:
+            if stored.name not in records:
+                findings.fault("source", stored.name, "is an extra tensor, which the source does not have")
+        elif original.shape != stored.shape:
+            cause = f"has shape {list(stored.shape)}, but {list(original.shape)} in the source"
+            findings.fault("source", stored.name, cause)
+        else:
+            yield Pair(original, stored, records.get(stored.name, _NO_RECORD)[0])
+    for name in originals:
+        if not _is_present(name, model):  # Otherwise its structure is at fault.
+            findings.fault("source", name, "is in the source, but missing from the checkpoint")
+
+
+def _is_present(name: str, model: Model) -> bool:
+    return any(name + suffix in model.tensors for suffix in ("", "_packed", "_codes"))

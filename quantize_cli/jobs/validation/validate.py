@@ -1,0 +1,237 @@
+"""Runs the checks in turn, and gives the verdict."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantize_cli.checkpoint.failures import system_failures
+from quantize_cli.checkpoint.model import CONFIG_NAME, INDEX_NAME, MANIFEST_NAME, Model
+from quantize_cli.checkpoint.opening import HUB_PREFIX, open_model
+from quantize_cli.compressed.contents import Contents, UnsupportedFormatError
+from quantize_cli.compressed.weights import Weight
+from quantize_cli.errors import CheckpointError, InputError
+from quantize_cli.jobs.inspect import scheme_name
+from quantize_cli.jobs.manifest import Manifest, read_manifest
+from quantize_cli.jobs.progress import Progress
+from quantize_cli.jobs.results import ErrorFigures
+from quantize_cli.jobs.runners import Runner, open_runner
+from quantize_cli.jobs.validation.bounds import Thresholds, check_bounds, check_thresholds
+from quantize_cli.jobs.validation.findings import Findings, counted
+from quantize_cli.jobs.validation.integrity import check_integrity
+from quantize_cli.jobs.validation.results import CheckName, ValidatedTensor, ValidateResult
+from quantize_cli.jobs.validation.source import (
+    Measurement,
+    Source,
+    measure,
+    open_recorded_source,
+    open_source,
+)
+from quantize_cli.jobs.validation.structure import check_structure, check_weight_files
+from quantize_cli.jobs.validation.values import check_values
+from quantize_cli.numerics.deviation import Deviation
+from quantize_cli.planning.stored import survey_checkpoint
+
+_UNREADABLE = "the checkpoint cannot be read"
+
+
+@dataclass(frozen=True, slots=True)
+class _Output:
+    """Each part is None if it is absent, or too damaged to read."""
+
+    folder: Path
+    manifest: Manifest | None
+    model: Model | None
+    contents: Contents | None
+
+
+def validate_checkpoint(
+    output: str | os.PathLike[str],
+    *,
+    source: str | os.PathLike[str] | None = None,
+    max_abs_error: float | None = None,
+    min_sqnr: float | None = None,
+    threads: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> ValidateResult:
+    """Check a quantized checkpoint. Damage is a fault in the result; only bad input raises."""
+    thresholds, findings = Thresholds(max_abs_error, min_sqnr), Findings()
+    with system_failures(os.fspath(output)):
+        opened = _open_output(os.fspath(output), findings, progress)
+        origin = _find_source(opened, source, findings, progress, is_needed=bool(thresholds.given))
+        with open_runner(threads, scheduler, progress) as runner:
+            measurements = _run_checks(opened, origin, runner, findings)
+    check_thresholds(measurements, _why_unmeasured(opened, origin, measurements), thresholds, findings)
+    deviations = [
+        measurement.comparison.deviation
+        for measurement in measurements
+        if measurement.stored.encoding and measurement.comparison.deviation.is_finite
+    ]
+    return ValidateResult(
+        output=os.fspath(output),
+        source=origin.model.location if origin and opened.contents else None,
+        passed=not findings.faults,
+        checks=findings.checks(),
+        faults=tuple(findings.faults),
+        warnings=tuple(dict.fromkeys(findings.warnings)),
+        error=ErrorFigures.of(Deviation.total(deviations)) if deviations else None,
+        tensors=_rank_tensors(opened.contents.weights if opened.contents else (), measurements, findings),
+    )
+
+
+def _open_output(location: str, findings: Findings, progress: Progress | None) -> _Output:
+    try:
+        model = open_model(location, progress=progress)
+    except CheckpointError as error:
+        path = Path(location).resolve() if os.path.exists(location) else None  # noqa: PTH110 (it never raises)
+        if path is None or not _looks_like_checkpoint(path):
+            raise
+        folder = path if path.is_dir() else path.parent
+        _report("structure", error, folder, findings)
+        findings.skipped("structure", _UNREADABLE)
+        return _Output(folder, _read_manifest(folder, findings), None, None)
+    if HUB_PREFIX.match(location):
+        _fetch_manifest(model)
+    manifest = _read_manifest(model.folder, findings)
+    findings.warnings += model.warnings
+    try:
+        return _Output(model.folder, manifest, model, survey_checkpoint(model))
+    except CheckpointError as error:
+        if isinstance(error, UnsupportedFormatError) and not (model.folder / MANIFEST_NAME).exists():
+            raise
+        _report("structure", error, model.folder, findings)
+        findings.skipped("structure", _UNREADABLE)
+        return _Output(model.folder, manifest, model, None)
+
+
+def _looks_like_checkpoint(path: Path) -> bool:
+    names = [entry.name for entry in path.iterdir()] if path.is_dir() else [path.name]
+    return any(name in (MANIFEST_NAME, INDEX_NAME) or name.endswith(".safetensors") for name in names)
+
+
+def _fetch_manifest(model: Model) -> None:
+    """It is no side file, so opening a model on the hub does not download it."""
+    from quantize_cli.checkpoint.hub import open_repository
+
+    with open_repository(model.location.removeprefix("hf://"), False, None) as repository:
+        if MANIFEST_NAME in repository.list_folder(""):
+            repository.fetch(MANIFEST_NAME)
+
+
+def _read_manifest(folder: Path, findings: Findings) -> Manifest | None:
+    try:
+        manifest = read_manifest(folder)
+    except UnsupportedFormatError:
+        raise
+    except CheckpointError as error:
+        _report("checksums", error, folder, findings)
+        findings.skipped("checksums", "the manifest cannot be read")
+        return None
+    if manifest is None:
+        findings.skipped("checksums", f"there is no {MANIFEST_NAME}, so changed bytes can go unnoticed")
+    return manifest
+
+
+def _report(check: CheckName, error: CheckpointError, folder: Path, findings: Findings) -> None:
+    """Each problem of such an error opens with its subject."""
+    for problem in error.problems:
+        subject, _, cause = problem.removeprefix(f"{folder}/").partition(": ")
+        findings.fault(check, subject, cause)
+
+
+def _find_source(
+    opened: _Output,
+    given: str | os.PathLike[str] | None,
+    findings: Findings,
+    progress: Progress | None,
+    *,
+    is_needed: bool,
+) -> Source | None:
+    origin = None if given is None else open_source(given, progress)
+    if opened.model is None or opened.contents is None:
+        findings.skipped("source", _UNREADABLE)
+        return None
+    if origin is None:
+        return open_recorded_source(opened.folder, opened.manifest, findings, progress, is_needed=is_needed)
+    if origin.model.weight_files == opened.model.weight_files:
+        raise InputError(f"--source {given}: is the checkpoint itself; name the model that it was made from")
+    return origin
+
+
+def _run_checks(
+    opened: _Output, origin: Source | None, runner: Runner, findings: Findings
+) -> list[Measurement]:
+    model, contents, manifest = opened.model, opened.contents, opened.manifest
+    if manifest is not None:
+        check_integrity(opened.folder, model, manifest, runner, findings)
+    if model is None or contents is None:
+        findings.skipped("values", _UNREADABLE)
+        findings.skipped("error_bound", _UNREADABLE)
+        return []
+    check_structure(model, contents, findings)
+    if manifest is None:
+        check_weight_files(model, findings)
+        if not contents.mismatches and not any(weight.encoding for weight in contents.weights):
+            cause = "declares no quantized weight; give validate the output of a quantizer, not its source"
+            findings.fault("structure", CONFIG_NAME, cause)
+    measurements = [] if origin is None else measure(origin, model, contents, manifest, runner, findings)
+    if origin is None:
+        findings.skipped("error_bound", "errors cannot be measured without the source")
+    else:
+        check_bounds(measurements, findings, has_manifest=manifest is not None)
+    # A quantized weight with a finite error has finite parts, so it need not be read again.
+    known = {
+        each.stored.name
+        for each in measurements
+        if each.stored.encoding and each.comparison.deviation.is_finite
+    }
+    unknown = (weight for weight in contents.weights if weight.name not in known)
+    check_values(unknown, contents.activation_scales, runner, findings)
+    return measurements
+
+
+def _why_unmeasured(
+    opened: _Output, origin: Source | None, measurements: Sequence[Measurement]
+) -> str | None:
+    if opened.contents is None:
+        return _UNREADABLE
+    if origin is None:
+        return "the source was not read; name it with --source"
+    if any(measurement.source_has_changed for measurement in measurements):
+        return "the source has changed"
+    if opened.contents.mismatches:
+        return "some tensors do not fit the config"
+    missing = len(opened.contents.weights) - len(measurements)
+    return f"the source has no match for {counted(missing, 'tensor')}" if missing else None
+
+
+def _rank_tensors(
+    weights: Sequence[Weight], measurements: Sequence[Measurement], findings: Findings
+) -> tuple[ValidatedTensor, ...]:
+    at_fault = {fault.subject for fault in findings.faults}
+    deviations = {measurement.stored.name: measurement.comparison.deviation for measurement in measurements}
+    tensors = []
+    for weight in weights:
+        deviation = deviations.pop(weight.name, None)
+        is_sound = not at_fault or at_fault.isdisjoint(
+            (weight.name, *(p.name for p in weight.parts.values()))
+        )
+        tensors.append(
+            ValidatedTensor(
+                name=weight.name,
+                shape=weight.shape,
+                scheme=scheme_name(weight.encoding.scheme) if weight.encoding else None,
+                bits_per_weight=8 * weight.size / max(weight.count, 1),
+                passed=is_sound,
+                error=ErrorFigures.of(deviation) if deviation and deviation.is_finite else None,
+            )
+        )
+    return tuple(sorted(tensors, key=_badness))
+
+
+def _badness(tensor: ValidatedTensor) -> tuple[bool, float]:
+    if tensor.error is None:
+        return tensor.passed, 1.0
+    relative = tensor.error.relative_error
+    return tensor.passed, -float("inf") if relative is None else -relative

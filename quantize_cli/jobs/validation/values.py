@@ -1,0 +1,137 @@
+"""Are the stored numbers finite? This needs no source, and looks at bit patterns without decoding."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from quantize_cli.checkpoint.failures import system_failures
+from quantize_cli.checkpoint.tensors import TensorInfo
+from quantize_cli.compressed.encodings import Part
+from quantize_cli.compressed.weights import Weight
+from quantize_cli.errors import CheckpointError
+from quantize_cli.jobs.runners import Runner
+from quantize_cli.jobs.validation.findings import Findings
+
+PIECE_BYTES = 2**19
+ITEM_BYTES = 2**25
+
+
+class _Rule(NamedTuple):
+    """Floats order as their bit patterns do, so two maxima find any that is not finite."""
+
+    width: int
+    first_positive: int
+    first_negative: int
+    """The first patterns that are at fault, read as unsigned integers."""
+    allows_zero: bool = True
+
+
+def _float_rule(width: int, infinity: int, *, allows_minus_infinity: bool = False) -> _Rule:
+    return _Rule(width, infinity, (1 << 8 * width - 1) + infinity + allows_minus_infinity)
+
+
+_INFINITIES = {"BF16": (2, 0x7F80), "F16": (2, 0x7C00), "F32": (4, 0x7F80_0000), "F64": (8, 0x7FF << 52)}
+_KEPT_RULES = {dtype: _float_rule(*facts, allows_minus_infinity=True) for dtype, facts in _INFINITIES.items()}
+_ELEMENT_RULES = {
+    **{dtype.lower(): _float_rule(*facts) for dtype, facts in _INFINITIES.items()},
+    "fp8_e4m3": _float_rule(1, 0x7F),
+    "fp8_e5m2": _float_rule(1, 0x7C),
+    "e8m0": _Rule(1, 0x80, 0xFF),
+}
+"""The elements that can be other than finite."""
+_DIVISOR_RULE = _ELEMENT_RULES["f32"]._replace(allows_zero=False)
+
+
+class _Piece(NamedTuple):
+    tensor: TensorInfo
+    rule: _Rule
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Scan:
+    shard: Path
+    pieces: list[_Piece]
+    size: int
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (self.shard,)
+
+    def run(self) -> list[tuple[int, int]]:
+        """For each piece at fault, its number and the position in its tensor of the first bad value."""
+        buffer, found = memoryview(bytearray(PIECE_BYTES)), []
+        with system_failures(self.shard), self.shard.open("rb") as file:
+            for number, (tensor, rule, start, stop) in enumerate(self.pieces):
+                data = buffer[: stop - start]
+                file.seek(start)
+                if file.readinto(data) != len(data):
+                    raise CheckpointError(f"{self.shard}: was cut short while it was being read")
+                if (position := _first_bad(data, rule)) is not None:
+                    found.append((number, (start - tensor.start) // rule.width + position))
+        return found
+
+
+def check_values(
+    weights: Iterable[Weight], activation_scales: Iterable[TensorInfo], runner: Runner, findings: Findings
+) -> None:
+    wanted = [pair for weight in weights for pair in _rules_for(weight)]
+    wanted += [
+        (scale, _ELEMENT_RULES[scale.dtype.lower()])
+        for scale in activation_scales
+        if scale.dtype in _INFINITIES
+    ]
+    scans, reported = list(_plan_scans(wanted)), set()
+    for scan, found in zip(scans, runner.run("scan", scans) if scans else [], strict=True):
+        for number, position in found:
+            tensor, rule, _, _ = scan.pieces[number]
+            if tensor.name not in reported:
+                reported.add(tensor.name)
+                what = "NaN or infinite" if rule.allows_zero else "zero, NaN or infinite, and it divides"
+                index = [int(part) for part in np.unravel_index(position, tensor.shape or (1,))]
+                findings.fault("values", tensor.name, f"the value at {index} is {what}")
+    findings.checked("values", "scales, codes, and dense weights and biases are finite")
+
+
+def _rules_for(weight: Weight) -> Iterator[tuple[TensorInfo, _Rule]]:
+    if weight.encoding is None:
+        # Masks and other buffers may hold anything, and some that are named like a bias hold -inf.
+        if weight.name.endswith(("weight", "bias")) and weight.dtype in _KEPT_RULES:
+            yield weight.parts[Part.VALUES], _KEPT_RULES[weight.dtype]
+        return
+    scheme = weight.encoding.scheme
+    for part, element in ((Part.CODES, scheme.element), (Part.SCALES, scheme.scale)):
+        if element.name in _ELEMENT_RULES:
+            yield weight.parts[part], _ELEMENT_RULES[element.name]
+    if Part.GLOBAL_SCALE in weight.parts:
+        yield weight.parts[Part.GLOBAL_SCALE], _DIVISOR_RULE
+
+
+def _plan_scans(wanted: Iterable[tuple[TensorInfo, _Rule]]) -> Iterator[_Scan]:
+    by_file: dict[Path, list[_Piece]] = {}
+    for tensor, rule in wanted:
+        by_file.setdefault(tensor.file, []).extend(
+            _Piece(tensor, rule, start, min(start + PIECE_BYTES, tensor.stop))
+            for start in range(tensor.start, tensor.stop, PIECE_BYTES)
+        )
+    for file, pieces in by_file.items():
+        first, size = 0, 0
+        for count, piece in enumerate(pieces, 1):
+            size += piece.stop - piece.start
+            if size >= ITEM_BYTES or count == len(pieces):
+                yield _Scan(file, pieces[first:count], size)
+                first, size = count, 0
+
+
+def _first_bad(data: memoryview, rule: _Rule) -> int | None:
+    signed, unsigned = (np.frombuffer(data, f"<{kind}{rule.width}") for kind in "iu")
+    if rule.allows_zero and signed.max() < rule.first_positive and unsigned.max() < rule.first_negative:
+        return None
+    is_bad = (signed >= rule.first_positive) | (unsigned >= rule.first_negative)
+    if not rule.allows_zero:
+        is_bad |= (unsigned << 1) == 0
+    return int(is_bad.argmax()) if is_bad.any() else None
