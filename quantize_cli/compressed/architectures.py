@@ -21,6 +21,8 @@ class Architecture:
     """False where transformers' set-up code reads `.weight`, which a packed layer lacks."""
     conv1d: bool = False
     """Whether `c_attn` and its siblings are GPT-2's transposed Conv1D rather than Linear."""
+    head: str = "lm_head"
+    """The name of the output head, which a file lacks when it is tied to the embedding."""
     renames: Renames = ()
     """What transformers renames at load. It renames no targets, so they must match both names."""
     vllm_renames: Renames = ()

@@ -10,13 +10,13 @@ from typing import Generic, TypeVar
 
 from quantize_cli.compressed.architectures import Renames
 
-INDEX = "\0"
-"""Stands for a layer's or an expert's number in a template."""
+INDEX = "\ud800"
+"""Stands for a layer's or an expert's number in a template. No name can hold a lone surrogate."""
 
 ANY_PREFIX = r"re:(.*\.)?"
 _NUMBER = re.compile(r"\.([0-9]+)(?![^.])")
 _MASKED_NUMBER = f".{INDEX}"
-_START = "\1"
+_START = "\ud801"
 """Comes before the first part of a name, so that a tail that includes it is the whole name."""
 
 Label = TypeVar("Label", bound=Hashable)

@@ -109,7 +109,7 @@ def _patterns(value: object) -> tuple[str, ...]:
     patterns = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(pattern, str) and pattern.strip() for pattern in patterns):
         raise PolicyError(f"{shown(value)} is neither a pattern, such as '*.down_proj', nor a list of them")
-    return tuple(pattern.strip() for pattern in patterns)
+    return tuple(str(pattern).strip() for pattern in patterns)
 
 
 Readers = Mapping[str, Callable[[object], object]]

@@ -1,0 +1,54 @@
+"""What transformers does not load exactly. The loader tests hold each row against the real thing."""
+
+from quantize_cli.compressed.encodings import Format
+from quantize_cli.compressed.limits import PACKED_FORMATS, Limit
+
+_FOR_EXPERTS = "give the experts symmetric integers, FP8 by channel or mxfp4, or add --runtime vllm"
+
+LIMITS = (
+    Limit(
+        lambda use: use.leaf in use.architecture.split,
+        "transformers cuts this weight in parts at load, and can cut only a dense one; keep it",
+        silent=True,
+    ),
+    Limit(
+        lambda use: use.format in PACKED_FORMATS and not use.architecture.packs,
+        "transformers crashes on packed weights in this architecture, and every format under 8 bits is "
+        "packed; use --scheme int8 or fp8, or add --runtime qz",
+    ),
+    Limit(
+        lambda use: use.module == "embedding" and use.format in PACKED_FORMATS,
+        "transformers crashes on a packed embedding; give it int8 or fp8, or keep it",
+    ),
+    Limit(
+        lambda use: use.module == "embedding" and use.encoding.activations,
+        "an embedding's inputs are token numbers, which must not be quantized; give it int8 or fp8",
+        silent=True,
+    ),
+    Limit(
+        lambda use: use.is_expert and not use.encoding.scheme.symmetric,
+        f"transformers reads no zero points for experts; {_FOR_EXPERTS}",
+        silent=True,
+    ),
+    Limit(
+        lambda use: use.is_expert and use.format == Format.NVFP4,
+        f"transformers drops the global scale of NVFP4 experts, and runs on wrong weights; {_FOR_EXPERTS}",
+        silent=True,
+    ),
+    Limit(
+        lambda use: use.is_expert and use.format in (Format.INT, Format.MXFP8),
+        f"transformers cannot decode W8A8 or MXFP8 experts; {_FOR_EXPERTS}",
+        silent=True,
+    ),
+    Limit(
+        lambda use: use.is_expert and use.format == Format.FLOAT and use.granularity in ("group", "block"),
+        f"transformers cannot decode FP8 experts by group or block; {_FOR_EXPERTS}",
+        silent=True,
+    ),
+)
+"""The first that applies is reported."""
+
+MIXED_EXPERTS = (
+    "transformers decodes all experts of a model with one scheme, and runs on wrong weights where they "
+    "differ; give every expert the same scheme, keep them all, or add --runtime vllm"
+)

@@ -1,0 +1,115 @@
+"""Which rule decides each layer, and which layers the defaults keep."""
+
+from collections import defaultdict
+from functools import lru_cache
+from typing import NamedTuple
+
+from quantize_cli.errors import PolicyError
+from quantize_cli.planning.layers import Layer, Outline, subject
+from quantize_cli.planning.patterns import Pattern
+from quantize_cli.planning.policy import Policy, Rule
+from quantize_cli.planning.roles import Kind, Role
+
+SENSITIVE_ROLES = (Role.EMBEDDING, Role.ROUTER, Role.NORM, Role.BIAS, Role.CONSTANT)
+OWN_LAYOUT_ROLES = (Role.CONV1D, Role.FUSED_EXPERTS, Role.CONVOLUTION, Role.PARAMETER)
+"""No loader takes these quantized."""
+
+MOST_SUGGESTIONS = 20
+"""Finding the nearest names is slow, and a policy may hold thousands of patterns for another model."""
+
+KEPT_BY_DEFAULT = Rule("default", (), ())
+
+
+class Guard(NamedTuple):
+    """A reason for which the defaults keep a layer, and the words by which a pattern overrides it."""
+
+    reason: str
+    words: tuple[str, ...]
+    is_subtree: bool = False
+
+    def yields_to(self, pattern: Pattern) -> bool:
+        return any(pattern.spells(word, open_ended=self.is_subtree) for word in self.words)
+
+
+@lru_cache(maxsize=4096)
+def guards(kind: Kind, runtime: str) -> tuple[Guard, ...]:
+    found = []
+    if kind.obstacle or kind.role in SENSITIVE_ROLES:
+        found.append(Guard(str(kind.obstacle or kind.role), (kind.leaf,)))
+    if kind.region:
+        found.append(Guard(str(kind.region), kind.region_words, is_subtree=True))
+    if kind.role in OWN_LAYOUT_ROLES and runtime != "qz" and not kind.obstacle:
+        found.append(Guard(f"{kind.role}, which only --runtime qz quantizes", (kind.leaf,)))
+    return tuple(found)
+
+
+def assign_rules(
+    outline: Outline, policy: Policy, problems: list[str], warnings: list[str]
+) -> dict[Layer, Rule]:
+    """The rule for every layer, in the model's order."""
+    chosen = _apply_rules(outline, policy, problems, warnings) if policy.rules else {}
+    defaults = {
+        kind: KEPT_BY_DEFAULT if guards(kind, policy.runtime) else policy.otherwise
+        for kind in {layer.kind for layer in outline.layers}
+    }
+    return {layer: chosen.get(layer) or defaults[layer.kind] for layer in outline.layers}
+
+
+def _apply_rules(
+    outline: Outline, policy: Policy, problems: list[str], warnings: list[str]
+) -> dict[Layer, Rule]:
+    by_name: dict[str, list[Layer]] = defaultdict(list, {head: [] for head in outline.absent_heads})
+    for layer in outline.layers:
+        by_name[layer.name].append(layer)
+    names = sorted(by_name)
+    chosen: dict[Layer, Rule] = {}
+    for rule in policy.rules:
+        for pattern in rule.patterns:
+            try:
+                selected = pattern.select(names)
+                if not selected:
+                    raise PolicyError(_no_match(pattern, names if len(problems) < MOST_SUGGESTIONS else []))
+                covered = [layer for name in selected for layer in by_name[name]]
+                if rule.requests:
+                    _refuse_absent_heads(pattern, [name for name in selected if not by_name[name]], covered)
+                    covered = _past_guards(pattern, covered, policy.runtime)
+            except PolicyError as error:
+                problems += error.problems
+                continue
+            winners = {chosen.setdefault(layer, rule) for layer in covered}
+            if winners and rule not in winners and (rule.requests or any(won.requests for won in winners)):
+                earlier = " or ".join(sorted(winner.name for winner in winners))
+                warnings.append(f"{rule.name}: {pattern.text!r} decides nothing, as {earlier} matches first")
+    return chosen
+
+
+def _no_match(pattern: Pattern, names: list[str]) -> str:
+    nearest = ", ".join(pattern.nearest(names))
+    hint = f"the nearest names are {nearest}" if nearest else "qz inspect lists the names"
+    return f"{pattern.place}: {pattern.text!r} matches no layer; {hint}"
+
+
+def _refuse_absent_heads(pattern: Pattern, absent: list[str], covered: list[Layer]) -> None:
+    if absent and (not covered or any(pattern.spells(head.rpartition(".")[2]) for head in absent)):
+        raise PolicyError(
+            f"{pattern.place}: {absent[0]} is tied to the embedding, so the file holds no weight to "
+            "quantize for it; take it out of the rule, or give it scheme = 'keep'"
+        )
+
+
+def _past_guards(pattern: Pattern, covered: list[Layer], runtime: str) -> list[Layer]:
+    """Leaves out the layers that the defaults keep and the pattern covers only in passing."""
+    holding = {
+        kind: [guard for guard in guards(kind, runtime) if not guard.yields_to(pattern)]
+        for kind in {layer.kind for layer in covered}
+    }
+    passed = [layer for layer in covered if not holding[layer.kind]]
+    if not passed:
+        covered = sorted(covered, key=lambda layer: (not layer.kind.is_matrix, len(holding[layer.kind])))
+        in_force = holding[covered[0].kind]
+        raise PolicyError(
+            f"{pattern.place}: {pattern.text!r} covers only layers that the defaults keep, such as "
+            f"{subject(covered[:1])} ({in_force[0].reason}); to override that, the pattern must spell out "
+            + " and ".join(repr(guard.words[0]) for guard in in_force)
+        )
+    return passed

@@ -1,0 +1,119 @@
+"""A model's tensors by module name and kind, and the ties between them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from quantize_cli.compressed.architectures import Architecture, architecture_of, setting, text_configs
+from quantize_cli.compressed.encodings import Encoding
+from quantize_cli.compressed.limits import Module, Use
+from quantize_cli.compressed.vllm_rules import FUSED_SETS, NEVER_FUSED
+from quantize_cli.compressed.weights import Weight
+from quantize_cli.planning.roles import Classifier, Kind, Region, Role
+
+_SIBLINGS = {leaf: members for members in FUSED_SETS for leaf in members}
+_MODULES: dict[Role, Module] = {Role.EXPERT: "expert", Role.EMBEDDING: "embedding"}
+_TOWER_CONFIGS = ("vision_config", "audio_config")
+
+FusedSet = tuple[str, tuple[str, ...]]
+"""The parent module's name, and the last name parts of the members that the set may have."""
+
+
+@dataclass(slots=True, eq=False)
+class Layer:
+    name: str
+    """The tensor's name less any `.weight`."""
+    kind: Kind
+    weight: Weight
+
+    @property
+    def fused_set(self) -> FusedSet | None:
+        """The set of siblings that vLLM makes one layer of."""
+        parent, _, leaf = self.name.rpartition(".")
+        if leaf not in _SIBLINGS or not self.kind.is_matrix or self.name.endswith(NEVER_FUSED):
+            return None
+        return parent, _SIBLINGS[leaf]
+
+    @property
+    def expert_block(self) -> str | None:
+        """The name of the module that holds this expert and its peers."""
+        return self.name.rpartition("experts.")[0] + "experts" if self.kind.role is Role.EXPERT else None
+
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    layers: Sequence[Layer]
+    config: Mapping[str, Any] | None
+    tied: frozenset[Kind]
+    """The embeddings and heads that share one weight."""
+    absent_heads: tuple[str, ...]
+    """The usual names of a head that the file lacks."""
+
+    def architecture(self, kind: Kind) -> Architecture:
+        """A tower brings its own limits, where they are tighter than the model's."""
+        whole = architecture_of(self.config)
+        parts = text_configs(self.config)
+        if kind.region is Region.TOWER:
+            parts = [(self.config or {}).get(key, {}) for key in _TOWER_CONFIGS]
+        return next((part for part in map(architecture_of, parts) if not part.packs or part.split), whole)
+
+    def use(self, kind: Kind, encoding: Encoding) -> Use:
+        rows, columns = kind.shape
+        module = _MODULES.get(kind.role, "linear")
+        return Use(encoding, module, kind.leaf, rows, columns, self.architecture(kind))
+
+
+def outline_model(weights: Sequence[Weight], config: Mapping[str, Any] | None) -> Outline:
+    layers = _classify(weights, Classifier(config))
+    kinds = {layer.kind for layer in layers}
+    if not any(kind.role is Role.LINEAR and kind.region is None for kind in kinds):
+        # With no language model beside it, a tower is the model.
+        layers = _classify(weights, Classifier(config, towers=False))
+        kinds = {layer.kind for layer in layers}
+    embeddings = [kind for kind in kinds if kind.role is Role.EMBEDDING and kind.is_matrix]
+    vocabularies = {kind.shape[0] for kind in embeddings if kind.region is None}
+    heads = [
+        kind
+        for kind in kinds
+        if kind.region is Region.HEAD and kind.is_matrix and kind.shape[0] in vocabularies
+    ]
+    # Configs may leave the setting out, and a tied head is normally left out of the file.
+    stated = {part.get("tie_word_embeddings") is True for part in text_configs(config) if _states_tie(part)}
+    is_tied = any(stated) if stated else not heads
+    vocabulary = setting(config, "vocab_size")
+    tokens = [kind for kind in embeddings if vocabulary not in vocabularies or kind.shape[0] == vocabulary]
+    absent = _usual_heads(config, kinds) if vocabularies and not heads else ()
+    return Outline(layers, config, frozenset([*tokens, *heads] if is_tied else []), absent)
+
+
+def fused_sets(layers: Iterable[Layer]) -> dict[FusedSet, list[Layer]]:
+    sets = defaultdict(list)
+    for layer in layers:
+        if fused_set := layer.fused_set:
+            sets[fused_set].append(layer)
+    return sets
+
+
+def subject(layers: Sequence[Layer]) -> str:
+    """Names the first of `layers` and counts the rest, for a message."""
+    return layers[0].name + (f" and {len(layers) - 1} more" if len(layers) > 1 else "")
+
+
+def _classify(weights: Sequence[Weight], classifier: Classifier) -> list[Layer]:
+    kind = classifier.kind
+    return [
+        Layer(weight.name.removesuffix(".weight"), kind(weight.name, weight.shape, weight.dtype), weight)
+        for weight in weights
+    ]
+
+
+def _states_tie(config: Mapping[str, Any]) -> bool:
+    return isinstance(config.get("tie_word_embeddings"), bool)
+
+
+def _usual_heads(config: Mapping[str, Any] | None, kinds: set[Kind]) -> tuple[str, ...]:
+    names = {"lm_head", architecture_of(config).head}
+    if any(kind.template.startswith("language_model.") for kind in kinds):
+        names.add("language_model.lm_head")
+    return tuple(sorted(names - {kind.template for kind in kinds}))

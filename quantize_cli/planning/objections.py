@@ -1,0 +1,141 @@
+"""What each runtime has against a set of choices."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from quantize_cli.compressed import transformers_rules, vllm_rules
+from quantize_cli.compressed.encodings import Encoding, Format
+from quantize_cli.compressed.limits import Limit
+from quantize_cli.planning.fitting import Choice
+from quantize_cli.planning.layers import FusedSet, Layer, Outline, fused_sets, subject
+from quantize_cli.planning.roles import Kind, Region, Role
+
+_LIMITS = {"transformers": transformers_rules.LIMITS, "vllm": vllm_rules.LIMITS}
+_OWN_LAYOUT = Limit(
+    lambda use: True,
+    "this is qz's own layout, which only qz reads; qz dequantize makes an ordinary model of it",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Objection:
+    layers: Sequence[Layer]
+    reason: str
+    loads: Literal["no", "unknown"] = "no"
+    silent: bool = False
+
+    def __str__(self) -> str:
+        return f"{subject(self.layers)}: {self.reason}" if self.layers else self.reason
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A choice for every layer, and the groupings of them that several checks need."""
+
+    outline: Outline
+    choices: Mapping[Layer, Choice]
+
+    @cached_property
+    def alike(self) -> dict[tuple[Kind, Choice], list[Layer]]:
+        groups = defaultdict(list)
+        for layer, choice in self.choices.items():
+            groups[layer.kind, choice].append(layer)
+        return groups
+
+    @cached_property
+    def quantized(self) -> list[tuple[Kind, Encoding, list[Layer]]]:
+        return [
+            (kind, choice.encoding, layers)
+            for (kind, choice), layers in self.alike.items()
+            if choice.encoding
+        ]
+
+    @cached_property
+    def expert_blocks(self) -> dict[str, list[Layer]]:
+        blocks = defaultdict(list)
+        for layer in self.choices:
+            if block := layer.expert_block:
+                blocks[block].append(layer)
+        return blocks
+
+    @cached_property
+    def fused_sets(self) -> dict[FusedSet, list[Layer]]:
+        """Those outside the experts, which are bound more tightly."""
+        return fused_sets(layer for layer in self.choices if layer.kind.role is not Role.EXPERT)
+
+    def encodings(self, layers: Iterable[Layer]) -> set[Encoding | None]:
+        return {choice.encoding for choice in set(map(self.choices.__getitem__, layers))}
+
+
+def limit_for(runtime: str, kind: Kind, encoding: Encoding, outline: Outline) -> Limit | None:
+    if encoding.format == Format.QZ:
+        return _OWN_LAYOUT
+    use = outline.use(kind, encoding)
+    return next((limit for limit in _LIMITS[runtime] if limit.applies(use)), None)
+
+
+def transformers_objections(draft: Draft) -> list[Objection]:
+    return _merged([*_broken_limits("transformers", draft), *_mixed_experts(draft), *_untested_layers(draft)])
+
+
+def vllm_objections(draft: Draft, tp: int) -> list[Objection]:
+    found = list(_broken_limits("vllm", draft))
+    for (_, members), layers in draft.fused_sets.items():
+        if len(draft.encodings(layers)) > 1:
+            found.append(Objection(layers, vllm_rules.MIXED_FUSED_SET.format(members=", ".join(members))))
+    for layers in draft.expert_blocks.values():
+        if len(draft.encodings(layers)) > 1:
+            found.append(Objection(layers, vllm_rules.MIXED_EXPERTS))
+    return _merged([*found, *slice_objections(draft, tp), *_untested_layers(draft)])
+
+
+def slice_objections(draft: Draft, tp: int) -> Iterator[Objection]:
+    """What stops vLLM from cutting the model over `tp` ranks."""
+    outline = draft.outline
+    if uneven := vllm_rules.uneven_setting(outline.config, tp):
+        yield Objection([], uneven)
+        return
+    for kind, encoding, layers in draft.quantized:
+        if encoding.format != Format.QZ:
+            use = outline.use(kind, encoding)
+            if misfit := vllm_rules.column_misfit(use, tp) or vllm_rules.row_misfit(use, tp, outline.config):
+                yield Objection(layers, f"{misfit}; --runtime vllm keeps such layers dense")
+
+
+def _broken_limits(runtime: str, draft: Draft) -> Iterator[Objection]:
+    for kind, encoding, layers in draft.quantized:
+        if limit := limit_for(runtime, kind, encoding, draft.outline):
+            yield Objection(layers, limit.reason, limit.loads, limit.silent)
+
+
+def _mixed_experts(draft: Draft) -> Iterator[Objection]:
+    blocks = [layers for layers in draft.expert_blocks.values() if layers[0].kind.region is not Region.MTP]
+    by_block = [draft.encodings(layers) for layers in blocks]
+    encodings = set[Encoding | None]().union(*by_block)
+    # Under an FP8 scheme, a whole block of dense experts passes through untouched.
+    if all(len(found) == 1 for found in by_block) and all(
+        e is None or e.format == Format.FLOAT for e in encodings
+    ):
+        encodings.discard(None)
+    if len(encodings) > 1:
+        quantized = [layer for layers in blocks for layer in layers if draft.choices[layer].encoding]
+        yield Objection(quantized, transformers_rules.MIXED_EXPERTS, silent=True)
+
+
+def _untested_layers(draft: Draft) -> Iterator[Objection]:
+    """The sweep quantizes what the defaults do, and an untied language head."""
+    for kind, _, layers in draft.quantized:
+        unusual = kind.role if kind.role is Role.EMBEDDING else kind.region
+        if unusual and not (unusual is Region.HEAD and kind.leaf in ("lm_head", "embed_out")):
+            yield Objection(layers, f"the tests do not cover such a layer ({unusual}) quantized", "unknown")
+
+
+def _merged(objections: Iterable[Objection]) -> list[Objection]:
+    """One objection for each reason."""
+    layers: dict[tuple[str, Literal["no", "unknown"], bool], list[Layer]] = defaultdict(list)
+    for objection in objections:
+        layers[objection.reason, objection.loads, objection.silent] += objection.layers
+    return [Objection(members, *rest) for rest, members in layers.items()]

@@ -1,0 +1,115 @@
+"""Headers and a policy in, a plan out; or every reason why there can be none."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+
+from quantize_cli.checkpoint.model import Model
+from quantize_cli.compressed.encodings import Format
+from quantize_cli.compressed.groups import MICROSCALED_FORMATS
+from quantize_cli.errors import PlanRefusedError, PolicyError
+from quantize_cli.planning import notices
+from quantize_cli.planning.assignment import assign_rules
+from quantize_cli.planning.choosing import Measure, Team, adapt_widths, form_teams
+from quantize_cli.planning.fitting import Fitter, to_own_layout
+from quantize_cli.planning.layers import Layer, Outline, fused_sets, outline_model
+from quantize_cli.planning.model_config import TORCH_NAMES, model_dtype, output_config
+from quantize_cli.planning.naming import name_layers
+from quantize_cli.planning.objections import Draft, transformers_objections
+from quantize_cli.planning.plan import Decision, Plan, Verdict
+from quantize_cli.planning.policy import Policy, Rule
+from quantize_cli.planning.stored import read_checkpoint
+from quantize_cli.planning.verdicts import judge
+
+__all__ = ["Measure", "make_plan"]
+
+
+def make_plan(model: Model, policy: Policy, measure: Measure) -> Plan:
+    """`measure` is called only under `min-sqnr`, and only once the headers give no reason to refuse."""
+    stored = read_checkpoint(model)
+    outline = outline_model(stored.weights, model.config)
+    warnings = [*policy.warnings, *stored.warnings]
+    if any(weight.encoding for weight in stored.weights):
+        warnings.append("the source is already quantized, so its errors and the new ones add up")
+    problems: list[str] = []
+    rules = assign_rules(outline, policy, problems, warnings)
+    bad_rules = list(problems)
+    fitter, draft, teams = _first_draft(outline, policy, rules, warnings)
+    if policy.min_sqnr is not None:
+        _refuse(_unmeasurable(draft, policy, problems), bad_rules)
+        draft = Draft(outline, {**draft.choices, **adapt_widths(teams, fitter, measure, warnings)})
+    if policy.runtime == "qz":
+        draft = _without_misreads(draft)
+    verdicts = _review(draft, policy, problems, warnings)
+    _refuse(problems, bad_rules)
+
+    is_loadable = any(encoding.format != Format.QZ for _, encoding, _ in draft.quantized)
+    return Plan(
+        decisions=tuple(
+            Decision(layer.weight, choice.encoding, choice.reason, choice.decided_by)
+            for layer, choice in draft.choices.items()
+        ),
+        shared_global_scales=_shared_global_scales(draft),
+        config=output_config(model.config, name_layers(draft), fitter.dtype if is_loadable else None),
+        method=policy.method,
+        max_shard_size=policy.max_shard_size,
+        options=policy.record,
+        verdicts=verdicts,
+        warnings=tuple(warnings),
+    )
+
+
+def _first_draft(
+    outline: Outline, policy: Policy, rules: Mapping[Layer, Rule], warnings: list[str]
+) -> tuple[Fitter, Draft, list[Team]]:
+    fitter = Fitter(outline, policy, model_dtype(outline))
+    choices, teams = form_teams(rules, fitter)
+    encodings = {team.candidates[-1].encoding for team in teams}
+    if fitter.dtype != "BF16" and any(e and e.format in MICROSCALED_FORMATS for e in encodings):
+        warnings.append(
+            f"loaders rebuild NVFP4 and MX weights in BF16 only, so the output's config.json asks for "
+            f"bfloat16 instead of {TORCH_NAMES[fitter.dtype]}"
+        )
+        fitter = Fitter(outline, policy, "BF16")
+        choices, teams = form_teams(rules, fitter)
+    return fitter, Draft(outline, choices), teams
+
+
+def _review(draft: Draft, policy: Policy, problems: list[str], warnings: list[str]) -> tuple[Verdict, ...]:
+    problems += notices.refusals(draft) + notices.name_clashes(draft)
+    notices.report_fallbacks(draft, policy, problems, warnings)
+    if not draft.quantized and not problems:
+        problems.append(notices.why_nothing(draft))
+    warnings += notices.unloadable_bulk(draft)
+    return judge(draft, policy, problems, warnings)
+
+
+def _unmeasurable(draft: Draft, policy: Policy, problems: list[str]) -> list[str]:
+    """The problems that no choice of widths can cure, so that they are found before weights are read."""
+    found = list(problems)
+    _review(draft, replace(policy, strict=False), found, [])
+    return found
+
+
+def _refuse(problems: list[str], bad_rules: list[str]) -> None:
+    if problems:
+        raise (PolicyError if bad_rules else PlanRefusedError)(*problems)
+
+
+def _without_misreads(draft: Draft) -> Draft:
+    """Moves to qz's own layout what transformers would take for something else without a word."""
+    own = cache(to_own_layout)
+    moved = {
+        layer: own(choice.encoding, choice.decided_by)
+        for objection in transformers_objections(draft)
+        if objection.silent
+        for layer in objection.layers
+        if (choice := draft.choices[layer]).encoding
+    }
+    return Draft(draft.outline, {**draft.choices, **moved}) if moved else draft
+
+
+def _shared_global_scales(draft: Draft) -> tuple[tuple[str, ...], ...]:
+    scaled = [layers for _, encoding, layers in draft.quantized if encoding.format == Format.NVFP4]
+    sets = fused_sets(layer for layers in scaled for layer in layers).values()
+    return tuple(tuple(layer.weight.name for layer in layers) for layers in sets if len(layers) > 1)
