@@ -85,18 +85,18 @@ def _find_excess(measurement: Measurement, has_manifest: bool) -> str | None:
         return "rebuilds to values that are not finite, or the source holds some"
     if stored.encoding is None and (is_copy or not {source.dtype, stored.dtype} <= DENSE_ELEMENTS.keys()):
         return f"is kept dense, but differs from the source{hint}"
-    limit = _squared_error_limit(measurement)
+    limit, found = _squared_error_limit(measurement), f"its relative error is {deviation.relative_error:.3g}"
     if deviation.squared_error > limit:
         scheme = stored.encoding.scheme if stored.encoding else f"a cast to {stored.dtype}"
         if deviation.squared_signal == 0:
             return f"is all zeros in the source, but not when rebuilt{hint}"
         most = math.sqrt(limit / deviation.squared_signal)
-        return f"its relative error is {deviation.relative_error:.3g}, but {scheme} gives at most {most:.3g}{hint}"
+        return f"{found}, but {scheme} gives at most {most:.3g}{hint}"
     recorded = measurement.recorded_error
     if recorded is not None and deviation.relative_error > RECORDED_ROOM * recorded + _precision(
         stored.dtype
     ):
-        return f"its relative error is {deviation.relative_error:.3g}, but was {recorded:.3g} when it was written"
+        return f"{found}, but was {recorded:.3g} when it was written"
     return None
 
 

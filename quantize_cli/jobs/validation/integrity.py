@@ -66,7 +66,7 @@ def _check_strays(names: Iterable[str], manifest: Manifest, findings: Findings) 
 
 
 def _readable_tensors(folder: Path, manifest: Manifest) -> dict[str, TensorInfo]:
-    tensors = {}
+    tensors: dict[str, TensorInfo] = {}
     for name in manifest.shards:
         with suppress(CheckpointError):  # Opening the model has reported it.
             tensors |= {tensor.name: tensor for tensor in read_header(folder / name).tensors}
