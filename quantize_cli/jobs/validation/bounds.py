@@ -13,8 +13,10 @@ from quantize_cli.jobs.validation.source import Measurement
 
 CALIBRATION_ROOM = 2.0
 """Calibrated methods give up error in the weights for less in the outputs."""
-RECORDED_ROOM = 1.5
+RECORDED_ROOM = 1.05
 """How far the relative error may exceed the one in the manifest."""
+ARITHMETIC_ROOM = 1e-6
+"""The relative error of rebuilding and summing in F32."""
 
 _RESCALED = "; if it was smoothed or rescaled, as by AWQ or SmoothQuant, validate it without the source"
 
@@ -85,31 +87,27 @@ def _find_excess(measurement: Measurement, has_manifest: bool) -> str | None:
         return "rebuilds to values that are not finite, or the source holds some"
     if stored.encoding is None and (is_copy or not {source.dtype, stored.dtype} <= DENSE_ELEMENTS.keys()):
         return f"is kept dense, but differs from the source{hint}"
-    limit, found = _squared_error_limit(measurement), f"its relative error is {deviation.relative_error:.3g}"
-    if deviation.squared_error > limit:
+    if deviation.squared_signal == 0:
+        return f"is all zeros in the source, but not when rebuilt{hint}" if deviation.squared_error else None
+    relative, recorded = deviation.relative_error, measurement.recorded_error
+    found = f"its relative error is {relative:.3g}"
+    if relative > (limit := _relative_error_limit(measurement)):
         scheme = stored.encoding.scheme if stored.encoding else f"a cast to {stored.dtype}"
-        if deviation.squared_signal == 0:
-            return f"is all zeros in the source, but not when rebuilt{hint}"
-        most = math.sqrt(limit / deviation.squared_signal)
-        return f"{found}, but {scheme} gives at most {most:.3g}{hint}"
-    recorded = measurement.recorded_error
-    if recorded is not None and deviation.relative_error > RECORDED_ROOM * recorded + _precision(
-        stored.dtype
-    ):
+        return f"{found}, but {scheme} gives at most {limit:.3g}{hint}"
+    if recorded is not None and relative > RECORDED_ROOM * recorded + ARITHMETIC_ROOM:
         return f"{found}, but was {recorded:.3g} when it was written"
+    # The coarsest schemes have no better bound than the signal itself.
+    if recorded is None and relative > 1 - ARITHMETIC_ROOM:
+        return f"{found}, which is no better than a tensor of zeros{hint}"
     return None
 
 
-def _squared_error_limit(measurement: Measurement) -> float:
-    deviation, rounding = measurement.comparison.deviation, measurement.comparison.rounding_bound
-    # At 2 and 3 bits, twice the bound would admit a tensor of zeros, whose error is the whole signal.
-    from_codes = max(rounding, min(CALIBRATION_ROOM * rounding, (rounding + deviation.squared_signal) / 2))
-    smallest = DENSE_ELEMENTS[measurement.stored.dtype].smallest_positive
-    from_cast = _precision(measurement.stored.dtype) * math.sqrt(deviation.squared_signal)
-    from_cast += smallest / 2 * math.sqrt(deviation.count)
-    return (math.sqrt(from_codes) + from_cast) ** 2
-
-
-def _precision(dtype: str) -> float:
-    """The largest relative error of rounding to `dtype`."""
-    return 2.0 ** -((DENSE_ELEMENTS[dtype].mantissa_bits or 0) + 1)
+def _relative_error_limit(measurement: Measurement) -> float:
+    deviation, stored = measurement.comparison.deviation, measurement.stored
+    if stored.encoding is None:
+        element = DENSE_ELEMENTS[stored.dtype]
+        underflow = element.smallest_positive / 2 * math.sqrt(deviation.count / deviation.squared_signal)
+        return 2.0 ** -((element.mantissa_bits or 0) + 1) + underflow
+    share = measurement.comparison.rounding_bound / deviation.squared_signal
+    # At 2 and 3 bits, twice the bound would admit more error than there is signal.
+    return math.sqrt(min(CALIBRATION_ROOM * share, (share + 1) / 2)) + ARITHMETIC_ROOM

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantize_cli.checkpoint.failures import system_failures
+from quantize_cli.checkpoint.ranges import OpenFiles
 from quantize_cli.checkpoint.tensors import TensorInfo
 from quantize_cli.compressed.encodings import Part
 from quantize_cli.compressed.weights import Weight
-from quantize_cli.errors import CheckpointError
+from quantize_cli.jobs.batches import run_steps
+from quantize_cli.jobs.checksums import CHUNK_BYTES, PIECE_BYTES, spans
+from quantize_cli.jobs.readers import read_bytes
 from quantize_cli.jobs.runners import Runner
 from quantize_cli.jobs.validation.findings import Findings
-
-PIECE_BYTES = 2**19
-ITEM_BYTES = 2**25
+from quantize_cli.numerics.packing import Bytes
 
 
 class _Rule(NamedTuple):
@@ -45,35 +45,32 @@ _ELEMENT_RULES = {
 _DIVISOR_RULE = _ELEMENT_RULES["f32"]._replace(allows_zero=False)
 
 
-class _Piece(NamedTuple):
+@dataclass(slots=True)
+class _Scan:
     tensor: TensorInfo
     rule: _Rule
     start: int
     stop: int
 
-
-@dataclass(frozen=True, slots=True)
-class _Scan:
-    shard: Path
-    pieces: list[_Piece]
-    size: int
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
 
     @property
-    def files(self) -> tuple[Path, ...]:
-        return (self.shard,)
+    def shard(self) -> Path:
+        return self.tensor.file
 
-    def run(self) -> list[tuple[int, int]]:
-        """For each piece at fault, its number and the position in its tensor of the first bad value."""
-        buffer, found = memoryview(bytearray(PIECE_BYTES)), []
-        with system_failures(self.shard), self.shard.open("rb") as file:
-            for number, (tensor, rule, start, stop) in enumerate(self.pieces):
-                data = buffer[: stop - start]
-                file.seek(start)
-                if file.readinto(data) != len(data):
-                    raise CheckpointError(f"{self.shard}: was cut short while it was being read")
-                if (position := _first_bad(data, rule)) is not None:
-                    found.append((number, (start - tensor.start) // rule.width + position))
-        return found
+    @property
+    def tensors(self) -> Iterable[TensorInfo]:
+        return (self.tensor,)
+
+    def run(self, files: OpenFiles) -> int | None:
+        """The position in the tensor of the first value at fault."""
+        for start, stop in spans(self.stop, CHUNK_BYTES, self.start):
+            position = _first_bad(read_bytes(files, self.tensor, "stored", start, stop), self.rule)
+            if position is not None:
+                return start // self.rule.width + position
+        return None
 
 
 def check_values(
@@ -85,15 +82,14 @@ def check_values(
         for scale in activation_scales
         if scale.dtype in _INFINITIES
     ]
-    scans, reported = list(_plan_scans(wanted)), set()
-    for scan, found in zip(scans, runner.run("scan", scans) if scans else [], strict=True):
-        for number, position in found:
-            tensor, rule, _, _ = scan.pieces[number]
-            if tensor.name not in reported:
-                reported.add(tensor.name)
-                what = "NaN or infinite" if rule.allows_zero else "zero, NaN or infinite, and it divides"
-                index = [int(part) for part in np.unravel_index(position, tensor.shape or (1,))]
-                findings.fault("values", tensor.name, f"the value at {index} is {what}")
+    scans = (
+        [_Scan(tensor, rule, *span) for span in spans(tensor.size, PIECE_BYTES)] for tensor, rule in wanted
+    )
+    for (tensor, rule), found in zip(wanted, run_steps(runner, "values", scans), strict=True):
+        if positions := [position for position in found if position is not None]:
+            what = "NaN or infinite" if rule.allows_zero else "zero, NaN or infinite, and it divides"
+            index = [int(part) for part in np.unravel_index(positions[0], tensor.shape or (1,))]
+            findings.fault("values", tensor.name, f"the value at {index} is {what}")
     findings.checked("values", "scales, codes, and dense weights and biases are finite")
 
 
@@ -111,24 +107,8 @@ def _rules_for(weight: Weight) -> Iterator[tuple[TensorInfo, _Rule]]:
         yield weight.parts[Part.GLOBAL_SCALE], _DIVISOR_RULE
 
 
-def _plan_scans(wanted: Iterable[tuple[TensorInfo, _Rule]]) -> Iterator[_Scan]:
-    by_file: dict[Path, list[_Piece]] = {}
-    for tensor, rule in wanted:
-        by_file.setdefault(tensor.file, []).extend(
-            _Piece(tensor, rule, start, min(start + PIECE_BYTES, tensor.stop))
-            for start in range(tensor.start, tensor.stop, PIECE_BYTES)
-        )
-    for file, pieces in by_file.items():
-        first, size = 0, 0
-        for count, piece in enumerate(pieces, 1):
-            size += piece.stop - piece.start
-            if size >= ITEM_BYTES or count == len(pieces):
-                yield _Scan(file, pieces[first:count], size)
-                first, size = count, 0
-
-
-def _first_bad(data: memoryview, rule: _Rule) -> int | None:
-    signed, unsigned = (np.frombuffer(data, f"<{kind}{rule.width}") for kind in "iu")
+def _first_bad(data: Bytes, rule: _Rule) -> int | None:
+    signed, unsigned = (data.view(f"<{kind}{rule.width}") for kind in "iu")
     if rule.allows_zero and signed.max() < rule.first_positive and unsigned.max() < rule.first_negative:
         return None
     is_bad = (signed >= rule.first_positive) | (unsigned >= rule.first_negative)
