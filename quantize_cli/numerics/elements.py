@@ -47,6 +47,11 @@ class Element:
     def smallest_positive(self) -> float:
         return 2.0 ** (self.smallest_normal_exponent - (self.mantissa_bits or 0))
 
+    @property
+    def smallest_scale(self) -> float:
+        """The smallest positive value whose reciprocal F32 holds."""
+        return max(self.smallest_positive, 2.0**-126)
+
     def __hash__(self) -> int:
         return hash(self.name)
 

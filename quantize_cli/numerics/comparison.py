@@ -1,0 +1,71 @@
+"""Measure rebuilt values against the originals, and bound what rounding alone can explain."""
+
+import numpy as np
+
+from quantize_cli.numerics.deviation import Deviation
+from quantize_cli.numerics.elements import Element
+from quantize_cli.numerics.encoder import global_scale_for
+from quantize_cli.numerics.native import kernel
+from quantize_cli.numerics.packing import Bytes, require_size
+from quantize_cli.numerics.records import Blocks, DenseTile, Totals, aligned_empty, grid_of
+from quantize_cli.numerics.schemes import Scheme
+from quantize_cli.numerics.tiling import Matrix
+
+
+class Comparer:
+    """Gathers the errors of one matrix, tile by tile."""
+
+    def __init__(self, matrix: Matrix, original: Element, rebuilt: Element) -> None:
+        self._matrix, self._elements = matrix, (original, rebuilt)
+        self._block_peaks = np.zeros(matrix.blocks, np.float32)
+        self._scratch = aligned_empty(2 * matrix.columns, np.float32)
+        self._totals = Totals()
+
+    def add(self, tile: Matrix, original: Bytes, rebuilt: Bytes) -> None:
+        sides = []
+        for element, data in zip(self._elements, (original, rebuilt), strict=True):
+            require_size("a tile's bytes", tile.rows * tile.columns * element.bits // 8, data.nbytes)
+            sides.append(DenseTile(grid_of(element), data.ctypes.data))
+        blocks = Blocks(tile.block_rows, tile.block_columns, tile.across, tile.first_row)
+        peaks = self._block_peaks[tile.first_block - self._matrix.first_block :]
+        kernel("sums.compare")(
+            *sides,
+            tile.rows,
+            tile.columns,
+            blocks,
+            peaks.ctypes.data,
+            self._scratch.ctypes.data,
+            self._totals,
+        )
+
+    @property
+    def deviation(self) -> Deviation:
+        return self._totals.deviation(self._matrix.rows * self._matrix.columns)
+
+    @property
+    def squared_peaks(self) -> float:
+        """The sum, over all values, of the squared largest magnitude in the value's block."""
+        matrix = self._matrix
+        heights = _run_lengths(matrix.rows, matrix.block_rows)
+        widths = _run_lengths(matrix.columns, matrix.block_columns)
+        squares = np.square(self._block_peaks, dtype=np.float64).reshape(len(heights), len(widths))
+        return float(np.einsum("ij,i,j->", squares, heights, widths))
+
+
+def _run_lengths(length: int, run: int) -> np.ndarray[tuple[int, ...], np.dtype[np.float64]]:
+    return np.minimum(length - np.arange(0, length, run, dtype=np.float64), run)
+
+
+def rounding_bound(scheme: Scheme, originals: Deviation, squared_peaks: float) -> float:
+    """The most squared error that `minmax` can give for values with these sums."""
+    element, scale = scheme.element, scheme.scale
+    # A stored scale exceeds the ideal one by a relative rounding, or by an absolute one if it is tiny.
+    reach = element.largest + (0.5 if element.is_integer else 0)
+    relative = (1 + 2.0 ** -(scale.mantissa_bits or 0)) / reach
+    absolute = scale.smallest_scale / global_scale_for(originals.peak, scheme)
+    squared_scales = (relative * squared_peaks**0.5 + absolute * originals.count**0.5) ** 2
+    bound: float = squared_scales * (element.smallest_positive / 2) ** 2
+    if element.mantissa_bits is not None:
+        bound += originals.squared_signal / 4 ** (element.mantissa_bits + 1)
+    # Zero is on every grid, so no value's error exceeds the value.
+    return min(bound, originals.squared_signal)

@@ -1,0 +1,158 @@
+"""Drive the encoding kernel over a matrix, tile by tile, in memory that does not grow with its rows."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantize_cli.numerics.clipping import clipping_ratios
+from quantize_cli.numerics.deviation import Deviation
+from quantize_cli.numerics.elements import F32, Element
+from quantize_cli.numerics.native import kernel
+from quantize_cli.numerics.packing import Bytes, Packing, require_size
+from quantize_cli.numerics.records import (
+    LANES,
+    Blocks,
+    DenseTile,
+    QuantizedTile,
+    Scales,
+    Search,
+    Stage,
+    Strip,
+    Totals,
+    aligned_empty,
+    grid_of,
+)
+from quantize_cli.numerics.schemes import Scheme
+from quantize_cli.numerics.tiling import STRIP_VALUES, TILE_VALUES, Matrix, Read
+
+LARGEST_STRIP_VALUES = 1 << 16
+LARGEST_TILE_VALUES = 1 << 21
+
+
+class EncodedTile(NamedTuple):
+    """Its arrays are valid until the next tile. Joined in order, they give the matrix's."""
+
+    start: int
+    source: Bytes
+    codes: Bytes
+    scales: Bytes
+    zero_points: NDArray[np.int16]
+
+
+def global_scale_for(peak: float, scheme: Scheme) -> float:
+    """The global scale that gives the block holding `peak` the largest scale."""
+    if not (scheme.has_global_scale and 0 < peak <= F32.largest):
+        return 1.0
+    # The cap keeps every block's step, and its reciprocal, a normal F32.
+    return float(np.float32(min(scheme.scale.largest * scheme.element.largest / peak, 2.0**100)))
+
+
+class Encoder:
+    """Encodes matrices that have the columns and blocks of `like`. Each thread needs its own."""
+
+    def __init__(self, like: Matrix, source: Element, scheme: Scheme, method: str, packing: Packing) -> None:
+        columns, block_rows, across = like.columns, like.block_rows, like.across
+        self._is_tall = block_rows > 1 and block_rows * columns > LARGEST_STRIP_VALUES
+        if self._is_tall:
+            strip_rows = like.rows_in(STRIP_VALUES)
+            fits = block_rows * columns <= LARGEST_TILE_VALUES
+            self._tile_rows = block_rows if fits else like.rows_in(TILE_VALUES)
+        else:
+            strip_rows = like.rows_in(STRIP_VALUES, block_rows)
+            self._tile_rows = like.rows_in(TILE_VALUES, strip_rows)
+        strip_blocks = -(-strip_rows // block_rows) * across
+        tile_blocks = -(-self._tile_rows // block_rows) * across
+        capacity = -(-strip_blocks // LANES) * LANES
+
+        self._ratios = np.array(clipping_ratios(scheme, method, block_rows * like.block_columns), np.float32)
+        candidates = len(self._ratios)
+        self._values = aligned_empty(strip_rows * columns, np.float32)
+        self._codes = aligned_empty(strip_rows * columns + LANES, np.uint16)
+        self._sums = np.zeros((2 + candidates, capacity), np.float32)
+        self._proposals = np.zeros((2, candidates, capacity), np.float32)
+        self._packed = aligned_empty(packing.size(self._tile_rows, columns) + 1, np.uint8)
+        self._scale_size = scheme.scale.bits // 8
+        self._scales = np.empty(tile_blocks * self._scale_size, np.uint8)
+        self._zero_points = np.empty(0 if scheme.symmetric else tile_blocks, np.int16)
+
+        self._source = DenseTile(grid_of(source))
+        self._row_bytes = columns * source.bits // 8
+        self._strip = Strip(strip_rows, self._values.ctypes.data, self._codes.ctypes.data)
+        arrays = (self._ratios, self._sums[0], self._sums[1], *self._proposals, self._sums[2])
+        self._search = Search(Stage.ALL, candidates, capacity, *(array.ctypes.data for array in arrays))
+        self._target = QuantizedTile(
+            grid_of(scheme.element),
+            packing.stream(self._packed.ctypes.data, 0, columns),
+            Blocks(block_rows, like.block_columns, across, 0),
+            Scales(
+                grid_of(scheme.scale),
+                self._scales.ctypes.data,
+                self._zero_points.ctypes.data,
+                scheme.symmetric,
+            ),
+        )
+        self._stream = self._target.codes
+        self._totals = Totals()
+        self._count = 0
+
+    @property
+    def deviation(self) -> Deviation:
+        """The errors of the current matrix so far."""
+        return self._totals.deviation(self._count)
+
+    def is_within(self, limit: float) -> bool:
+        """False if a value so far may be NaN or past `limit`."""
+        return bool(self._totals.peak <= limit and math.isfinite(self._totals.squared_signal))
+
+    def encode(self, matrix: Matrix, read: Read, global_scale: float = 1.0) -> Iterator[EncodedTile]:
+        """`matrix` must start at the top of a block."""
+        self._totals, self._count = Totals(), 0
+        self._target.scales.global_scale = global_scale
+        stream = self._stream
+        stream.first_bit = 0
+        for tile, source in (self._tall_tiles if self._is_tall else self._short_tiles)(matrix, read):
+            self._count += tile.rows * tile.columns
+            size, spare_bits = divmod(stream.first_bit + tile.rows * stream.row_bits, 8)
+            blocks = 0 if tile.first_row else tile.blocks
+            codes = self._packed[: size + (spare_bits > 0 and tile.stop == matrix.stop)]
+            scales = self._scales[: blocks * self._scale_size]
+            yield EncodedTile(tile.start, source, codes, scales, self._zero_points[:blocks])
+            # The next tile completes the last byte.
+            stream.first_bit = spare_bits
+            if spare_bits:
+                self._packed[0] = self._packed[size]
+
+    def peak(self, matrix: Matrix, read: Read) -> float:
+        """The largest magnitude in `matrix`."""
+        self._sums.fill(0)
+        for tile in matrix.slices(self._tile_rows):
+            self._run(Stage.RANGES, tile, read(tile.start, tile.stop))
+        return float(np.abs(self._sums[:2]).max())
+
+    def _short_tiles(self, matrix: Matrix, read: Read) -> Iterator[tuple[Matrix, Bytes]]:
+        for tile in matrix.slices(self._tile_rows) if matrix.rows > self._tile_rows else (matrix,):
+            yield tile, self._run(Stage.ALL, tile, read(tile.start, tile.stop))
+
+    def _tall_tiles(self, matrix: Matrix, read: Read) -> Iterator[tuple[Matrix, Bytes]]:
+        stages = (
+            [Stage.RANGES, Stage.TRIALS, Stage.CODES]
+            if len(self._ratios) > 1
+            else [Stage.RANGES, Stage.CODES]
+        )
+        for block_row in matrix.slices(matrix.block_rows):
+            self._sums.fill(0)
+            held = read(block_row.start, block_row.stop) if block_row.rows <= self._tile_rows else None
+            for stage in stages:
+                for tile in block_row.slices(self._tile_rows):
+                    source = self._run(stage, tile, read(tile.start, tile.stop) if held is None else held)
+                    if stage == Stage.CODES:
+                        yield tile, source
+
+    def _run(self, stage: Stage, tile: Matrix, source: Bytes) -> Bytes:
+        require_size("a tile's bytes", tile.rows * self._row_bytes, source.nbytes)
+        self._source.data, self._stream.rows, self._search.stage = source.ctypes.data, tile.rows, stage
+        kernel("encoding.encode")(self._source, self._target, self._strip, self._search, self._totals)
+        return source

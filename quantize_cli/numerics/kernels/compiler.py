@@ -1,0 +1,55 @@
+"""Turn a kernel into self-contained machine code."""
+
+import ctypes
+import importlib
+from collections import namedtuple
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+from numba import types
+
+from quantize_cli.numerics.kernels.lanes import COMPILE_OPTIONS
+
+SCALARS = {ctypes.c_int64: types.int64, ctypes.c_float: types.float32, ctypes.c_double: types.float64}
+
+
+@cache
+def _numba_type(c_type: Any) -> Any:
+    """A structure becomes a named tuple, which numba lays out the same way."""
+    if issubclass(c_type, ctypes.Structure):
+        names, fields = zip(*c_type._fields_, strict=True)
+        record = namedtuple(c_type.__name__, names)  # type: ignore[misc]
+        return types.NamedTuple([_numba_type(field) for field in fields], record)
+    return SCALARS.get(c_type) or types.CPointer(getattr(types, c_type.points_to))
+
+
+def compile_kernel(name: str, parameters: Sequence[Any], machine: Any) -> bytes:
+    """An object file that exports the kernel `module.function` under that name."""
+    module_name, function_name = name.split(".")
+    function = getattr(importlib.import_module(f"{__package__}.{module_name}"), function_name)
+    signature = [
+        types.CPointer(_numba_type(each)) if issubclass(each, ctypes.Structure) else _numba_type(each)
+        for each in parameters
+    ]
+    callback = numba.cfunc(types.void(*signature), forceinline=True, **COMPILE_OPTIONS)(function)
+    module = llvm.parse_assembly(callback.inspect_llvm())
+    for symbol in (*module.functions, *module.global_variables):
+        if symbol.name == callback.native_name:
+            symbol.name = name
+        elif not symbol.is_declaration:
+            symbol.linkage = "internal"
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_ipsccp_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    # A kernel that can raise or allocate calls into numba's runtime, which later runs will not have loaded.
+    outside = [
+        each.name for each in module.functions if each.is_declaration and not each.name.startswith("llvm.")
+    ]
+    if outside:
+        raise RuntimeError(f"the kernel {name} depends on {', '.join(outside)}")
+    return bytes(machine.emit_object(module))

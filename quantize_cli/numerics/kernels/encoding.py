@@ -1,0 +1,94 @@
+"""Source bytes to packed codes, scales and error sums, one strip of rows at a time."""
+
+import numpy as np
+
+from quantize_cli.numerics.kernels.bitstream import pack_rows
+from quantize_cli.numerics.kernels.fitting import (
+    extend_ranges,
+    keep_best,
+    propose,
+    store_scales,
+    try_candidates,
+)
+from quantize_cli.numerics.kernels.grids import float_codes, nearest, widen
+from quantize_cli.numerics.kernels.lanes import (
+    LANES,
+    Pointer,
+    Record,
+    compiled,
+    load,
+    span,
+    spread,
+    store,
+    to_integers,
+    view,
+)
+from quantize_cli.numerics.kernels.sums import add_errors, add_to_totals
+from quantize_cli.numerics.records import Stage
+
+ALL, RANGES, TRIALS, CODES = (int(stage) for stage in Stage)
+
+
+@compiled
+def encode_row(
+    values: Pointer, codes: Pointer, tile: Record, search: Record, first: int, totals: Pointer
+) -> None:
+    element, columns, width = tile.element, tile.codes.columns, tile.blocks.columns
+    offset = np.float32(1 << (tile.codes.bits - 1))
+    zeros, peak = spread(0), np.float32(0)
+    sums = (zeros, zeros, zeros, zeros)
+    for block in range(first, first + tile.blocks.across):
+        start, stop = span(block - first, width, columns)
+        scale, zero_point = search.scales[block], search.zero_points[block]
+        step, inverse = scale / tile.scales.global_scale, tile.scales.global_scale / scale
+        low, high = element.smallest - zero_point, element.largest - zero_point
+        peak = max(peak, max(search.highest[block], -search.lowest[block]))
+        for at in range(start, stop, LANES):
+            originals = load(values, at, stop)
+            rounded = nearest(originals * inverse, low, high, element)
+            sums = add_errors(sums, originals, rounded * step)
+            # The next block overwrites what this one writes past its end.
+            if element.mantissa_bits < 0:
+                store(codes, at, at + LANES, to_integers(rounded + (zero_point + offset)))
+            else:
+                store(codes, at, at + LANES, float_codes(rounded, element))
+    add_to_totals(sums, peak, totals)
+
+
+def encode(
+    source: Pointer, target: Pointer, strip_pointer: Pointer, search_pointer: Pointer, totals: Pointer
+) -> None:
+    """Run a stage over a tile. In any stage but ALL, the tile lies within one row of blocks."""
+    dense, tile, strip, search = source[0], target[0], strip_pointer[0], search_pointer[0]
+    stage, blocks, columns = search.stage, tile.blocks, tile.codes.columns
+    for index in range((tile.codes.rows + strip.rows - 1) // strip.rows):
+        top, bottom = span(index, strip.rows, tile.codes.rows)
+        rows = bottom - top
+        count = (rows + blocks.rows - 1) // blocks.rows * blocks.across
+        widen(dense.data, top * columns, rows * columns, dense.element, strip.values)
+        if stage == ALL:
+            # The ranges and errors lie side by side.
+            for at in range((2 + search.candidates) * search.capacity):
+                search.lowest[at] = 0
+        if stage in (ALL, RANGES):
+            for row in range(rows):
+                values = view(strip.values, np.float32, row * columns)
+                extend_ranges(values, tile, search, row // blocks.rows * blocks.across)
+        if stage == RANGES:
+            continue
+        propose(search, count, tile.element, tile.scales)
+        if stage != CODES and search.candidates > 1:
+            for row in range(rows):
+                values = view(strip.values, np.float32, row * columns)
+                try_candidates(values, tile, search, row // blocks.rows * blocks.across)
+        if stage == TRIALS:
+            continue
+        keep_best(search, count)
+        store_scales(search, count, tile.scales, top // blocks.rows * blocks.across)
+        for row in range(rows):
+            values, codes = (
+                view(strip.values, np.float32, row * columns),
+                view(strip.codes, np.uint16, row * columns),
+            )
+            encode_row(values, codes, tile, search, row // blocks.rows * blocks.across, totals)
+        pack_rows(strip.codes, tile.codes, top, rows)

@@ -1,0 +1,112 @@
+"""Choose each block's scale and zero point. Steps that work on whole blocks take one block a lane."""
+
+import numpy as np
+
+from quantize_cli.numerics.kernels.grids import ROUNDER, code_magnitudes, magnitude_codes, nearest
+from quantize_cli.numerics.kernels.lanes import (
+    LANES,
+    Pointer,
+    Record,
+    compiled,
+    larger,
+    largest,
+    load,
+    smaller,
+    smallest,
+    span,
+    spread,
+    store,
+    to_integers,
+    total,
+    view,
+    where,
+)
+
+
+@compiled
+def extend_ranges(values: Pointer, tile: Record, search: Record, first: int) -> None:
+    """Widen the ranges of a row's blocks to hold its values."""
+    for block in range(tile.blocks.across):
+        start, stop = span(block, tile.blocks.columns, tile.codes.columns)
+        low, high = spread(search.lowest[first + block]), spread(search.highest[first + block])
+        for at in range(start, stop, LANES):
+            lanes = load(values, at, stop)
+            low, high = smaller(low, lanes), larger(high, lanes)
+        search.lowest[first + block], search.highest[first + block] = smallest(low), largest(high)
+
+
+@compiled
+def propose(search: Record, count: int, element: Record, scales: Record) -> None:
+    """Turn each range into one stored scale and zero point for each clipping ratio."""
+    slack = np.float32(0.5 if element.mantissa_bits < 0 else 0.0)
+    grid = scales.element
+    for at in range(0, count, LANES):
+        low, high = load(search.lowest, at, at + LANES), load(search.highest, at, at + LANES)
+        if scales.symmetric:
+            full = larger(high / (element.largest + slack), low / (element.smallest - slack))
+        else:
+            steps = element.largest - element.smallest
+            full = high / steps - low / steps
+        for candidate in range(search.candidates):
+            ratio, slot = search.ratios[candidate], candidate * search.capacity + at
+            wanted = smaller(larger(full * ratio * scales.global_scale, grid.smallest_scale), grid.largest)
+            code = magnitude_codes(wanted, grid)
+            scale = code_magnitudes(where(code_magnitudes(code, grid) < wanted, code + 1, code), grid)
+            store(search.scales, slot, slot + LANES, scale)
+            zero_point = spread(0)
+            if not scales.symmetric:
+                zero_point = element.smallest - low / (scale / scales.global_scale) * ratio
+                zero_point = smaller(larger(zero_point, element.smallest), element.largest)
+            store(search.zero_points, slot, slot + LANES, (zero_point + ROUNDER) - ROUNDER)
+
+
+@compiled
+def try_candidates(values: Pointer, tile: Record, search: Record, first: int) -> None:
+    """Add a row's squared errors, in steps, to each candidate of its blocks."""
+    element, global_scale = tile.element, tile.scales.global_scale
+    for block in range(tile.blocks.across):
+        start, stop = span(block, tile.blocks.columns, tile.codes.columns)
+        for candidate in range(search.candidates):
+            slot = candidate * search.capacity + first + block
+            inverse, zero_point = global_scale / search.scales[slot], search.zero_points[slot]
+            low, high = element.smallest - zero_point, element.largest - zero_point
+            squared = spread(0)
+            for at in range(start, stop, LANES):
+                exact = load(values, at, stop) * inverse
+                errors = exact - nearest(exact, low, high, element)
+                squared += errors * errors
+            search.errors[slot] += total(squared)
+
+
+@compiled
+def keep_best(search: Record, count: int) -> None:
+    """Move each block's best candidate to the front. The earlier one wins a tie."""
+    for at in range(0, count, LANES):
+        first_scale = scale = load(search.scales, at, at + LANES)
+        zero_point, least = load(search.zero_points, at, at + LANES), load(search.errors, at, at + LANES)
+        for candidate in range(1, search.candidates):
+            slot = candidate * search.capacity + at
+            other_scale = load(search.scales, slot, slot + LANES)
+            relative = other_scale / first_scale
+            error = load(search.errors, slot, slot + LANES) * (relative * relative)
+            is_better = error < least
+            least, scale = where(is_better, error, least), where(is_better, other_scale, scale)
+            zero_point = where(is_better, load(search.zero_points, slot, slot + LANES), zero_point)
+        store(search.scales, at, at + LANES, scale)
+        store(search.zero_points, at, at + LANES, zero_point)
+
+
+@compiled
+def store_scales(search: Record, count: int, scales: Record, first: int) -> None:
+    data = view(scales.data, np.uint8, first * scales.element.bits // 8)
+    for at in range(0, count, LANES):
+        codes = magnitude_codes(load(search.scales, at, at + LANES), scales.element)
+        if scales.element.bits == 32:
+            store(view(data, np.int32, 0), at, count, codes)
+        elif scales.element.bits == 16:
+            store(view(data, np.uint16, 0), at, count, codes)
+        else:
+            store(data, at, count, codes)
+        if not scales.symmetric:
+            zero_points = to_integers(load(search.zero_points, at, at + LANES))
+            store(scales.zero_points, first + at, first + count, zero_points)

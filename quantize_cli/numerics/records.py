@@ -1,0 +1,151 @@
+"""The C structures that Python hands to the compiled kernels."""
+
+from ctypes import Structure, c_double, c_float, c_int64, c_void_p
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from quantize_cli.numerics.deviation import Deviation
+from quantize_cli.numerics.elements import Element
+
+LANES = 16
+CACHE_LINE_BYTES = 64
+SMALLEST_NORMAL_F32 = 2.0**-126
+
+
+class BytePointer(c_void_p):
+    points_to = "uint8"
+
+
+class CodePointer(c_void_p):
+    points_to = "uint16"
+
+
+class ZeroPointPointer(c_void_p):
+    points_to = "int16"
+
+
+class FloatPointer(c_void_p):
+    points_to = "float32"
+
+
+class Stage(IntEnum):
+    """Blocks that fit in a strip are quantized in one pass. Taller ones take one pass for each stage."""
+
+    ALL = 0
+    RANGES = 1
+    TRIALS = 2
+    CODES = 3
+
+
+class Grid(Structure):
+    """An `Element`. Integers have -1 mantissa bits."""
+
+    _fields_ = (
+        ("bits", c_int64),
+        ("mantissa_bits", c_int64),
+        ("smallest", c_float),
+        ("largest", c_float),
+        ("smallest_normal", c_float),
+        ("smallest_scale", c_float),
+    )
+
+
+class DenseTile(Structure):
+    _fields_ = (("element", Grid), ("data", BytePointer))
+
+
+class CodeStream(Structure):
+    """Rows of codes as a bit stream. See `Packing`."""
+
+    _fields_ = (
+        ("data", BytePointer),
+        ("first_bit", c_int64),
+        ("bits", c_int64),
+        ("row_bits", c_int64),
+        ("flipped_bits", c_int64),
+        ("rows", c_int64),
+        ("columns", c_int64),
+    )
+
+
+class Blocks(Structure):
+    """How a tile divides. Its first row is row `first_row` of the first row of blocks."""
+
+    _fields_ = (("rows", c_int64), ("columns", c_int64), ("across", c_int64), ("first_row", c_int64))
+
+
+class Scales(Structure):
+    _fields_ = (
+        ("element", Grid),
+        ("data", BytePointer),
+        ("zero_points", ZeroPointPointer),
+        ("symmetric", c_int64),
+        ("global_scale", c_float),
+    )
+
+
+class QuantizedTile(Structure):
+    _fields_ = (("element", Grid), ("codes", CodeStream), ("blocks", Blocks), ("scales", Scales))
+
+
+class Strip(Structure):
+    """Room for the few rows that a kernel works on at once, sized to stay in the CPU's cache."""
+
+    _fields_ = (("rows", c_int64), ("values", FloatPointer), ("codes", CodePointer))
+
+
+class Search(Structure):
+    """A strip's candidate scales. The last three arrays hold `capacity` blocks for each candidate."""
+
+    _fields_ = (
+        ("stage", c_int64),
+        ("candidates", c_int64),
+        ("capacity", c_int64),
+        ("ratios", FloatPointer),
+        ("lowest", FloatPointer),
+        ("highest", FloatPointer),
+        ("scales", FloatPointer),
+        ("zero_points", FloatPointer),
+        ("errors", FloatPointer),
+    )
+
+
+class Totals(Structure):
+    """The running sums of a `Deviation`."""
+
+    _fields_ = (
+        ("squared_signal", c_double),
+        ("squared_error", c_double),
+        ("absolute_error", c_double),
+        ("max_abs_error", c_double),
+        ("peak", c_double),
+    )
+
+    def deviation(self, count: int) -> Deviation:
+        return Deviation(
+            count, self.squared_signal, self.squared_error, self.absolute_error, self.max_abs_error, self.peak
+        )
+
+
+def aligned_empty(count: int, dtype: DTypeLike) -> NDArray[Any]:
+    """An array that starts on a cache line, so that no vector load straddles two."""
+    size = count * np.dtype(dtype).itemsize
+    room = np.empty(size + CACHE_LINE_BYTES, np.uint8)
+    skip = -room.ctypes.data % CACHE_LINE_BYTES
+    return room[skip : skip + size].view(dtype)
+
+
+@cache
+def grid_of(element: Element) -> Grid:
+    return Grid(
+        element.bits,
+        -1 if element.mantissa_bits is None else element.mantissa_bits,
+        element.smallest,
+        element.largest,
+        max(2.0**element.smallest_normal_exponent, SMALLEST_NORMAL_F32),
+        element.smallest_scale,
+    )

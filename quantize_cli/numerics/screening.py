@@ -1,0 +1,43 @@
+"""Find and name the value that makes a tile impossible to quantize."""
+
+import numpy as np
+
+from quantize_cli.errors import InvalidValueError
+from quantize_cli.numerics.blocks import Shape
+from quantize_cli.numerics.elements import F32, Element
+from quantize_cli.numerics.encoder import EncodedTile
+from quantize_cli.numerics.schemes import Scheme
+
+
+def largest_value(scheme: Scheme) -> float:
+    """Past this, a scale would saturate or a rebuilt value could overflow F32."""
+    reach = scheme.element.largest * (F32.largest if scheme.has_global_scale else scheme.scale.largest)
+    return min(reach, F32.largest / 4)
+
+
+def refuse_unusable(
+    name: str, shape: Shape, scheme: Scheme, tile: EncodedTile, source: Element, limit: float
+) -> None:
+    """Raise for the tile's first value that is not finite or is past `limit`, if it has one."""
+    values = tile.source.view(source.dtype).astype(np.float64)
+    unusable = ~(np.abs(values) <= limit)
+    if not unusable.any():
+        return
+    first = int(unusable.argmax())
+    value, position = values[first], _position(tile.start + first, shape, scheme.block.row_axis(shape))
+    if not np.isfinite(value):
+        found = "NaN" if np.isnan(value) else f"{value:+}".replace("inf", "Inf")
+        raise InvalidValueError(
+            f"{name} holds {found} at {position}; only finite values can be quantized; repair it"
+        )
+    remedy = "use wider scales" if limit < 2**40 else "check it for damage"
+    raise InvalidValueError(
+        f"{name} holds {value:g} at {position}, past the limit of {limit:g} for {scheme.element} "
+        f"with {scheme.scale} scales; {remedy}, or keep it"
+    )
+
+
+def _position(place_in_view: int, shape: Shape, axis: int) -> list[int]:
+    order = [axis, *(other for other in range(len(shape)) if other != axis)][: len(shape)]
+    found = dict(zip(order, np.unravel_index(place_in_view, [shape[each] for each in order]), strict=True))
+    return [int(found[each]) for each in range(len(shape))]
