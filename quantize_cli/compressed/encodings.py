@@ -9,6 +9,7 @@ from functools import lru_cache
 from quantize_cli.checkpoint.tensors import TensorSpec
 from quantize_cli.numerics.blocks import Shape, ceil_divide
 from quantize_cli.numerics.elements import BF16, E8M0, F16, F32, FP8_E4M3
+from quantize_cli.numerics.packing import Packing
 from quantize_cli.numerics.schemes import Scheme
 
 DENSE_ELEMENTS = {"F32": F32, "F16": F16, "BF16": BF16}
@@ -33,6 +34,7 @@ class Format(StrEnum):
 class Activations(StrEnum):
     """Dynamic quantization of a layer's inputs. It adds no tensors."""
 
+    INT4_TOKEN = "int4 token"
     INT8_TOKEN = "int8 token"
     FP8_TOKEN = "fp8 token"
     FP8_GROUP = "fp8 group 128"
@@ -59,6 +61,13 @@ class Encoding:
     dtype: str
     """The dense dtype that a loader rebuilds the weight in."""
     activations: Activations | None = None
+
+    @property
+    def packing(self) -> Packing:
+        bits = self.scheme.element.bits
+        if self.format == Format.INT:
+            return Packing(8, twos_complement=True)
+        return Packing(bits, {Format.PACKED: 32, Format.QZ: 1}.get(self.format, 8))
 
     @property
     def packs_zero_points(self) -> bool:

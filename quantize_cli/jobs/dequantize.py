@@ -1,0 +1,61 @@
+"""Write a quantized checkpoint as an ordinary model folder."""
+
+from os import PathLike
+from pathlib import Path
+
+from quantize_cli.checkpoint.documents import write_json
+from quantize_cli.checkpoint.failures import system_failures
+from quantize_cli.checkpoint.layout import create_shards, lay_out
+from quantize_cli.checkpoint.model import CONFIG_NAME
+from quantize_cli.checkpoint.opening import open_model
+from quantize_cli.checkpoint.publishing import check_output, staged_output
+from quantize_cli.checkpoint.side_files import copy_side_files
+from quantize_cli.checkpoint.tensors import TensorSpec
+from quantize_cli.compressed.declaration import without_quantization
+from quantize_cli.errors import CheckpointError
+from quantize_cli.jobs.model_card import mark_dequantized
+from quantize_cli.jobs.progress import Progress
+from quantize_cli.jobs.results import DequantizeResult
+from quantize_cli.jobs.runners import open_runner
+from quantize_cli.jobs.writing import write_weights
+from quantize_cli.planning.stored import read_checkpoint
+
+SHARD_BYTES = 5 * 10**9
+
+
+def dequantize_checkpoint(
+    source: str | PathLike[str],
+    output: str | PathLike[str],
+    *,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> DequantizeResult:
+    """Rebuild every weight in the dtype that a loader would give it. `output` must be new or empty."""
+    target = Path(output)
+    with system_failures(), open_runner(threads, None, progress) as runner:
+        model = open_model(source, progress=progress)
+        check_output(target, model, overwrite=None)
+        stored = read_checkpoint(model)
+        decoded = sum(weight.encoding is not None for weight in stored.weights)
+        if not decoded:
+            raise CheckpointError(f"{source}: holds no quantized weights, so there is nothing to dequantize")
+        groups = ([TensorSpec(weight.name, weight.dtype, weight.shape)] for weight in stored.weights)
+        layout = lay_out(groups, SHARD_BYTES, model.metadata)
+        with staged_output(target, model, overwrite=None, needed_bytes=layout.size) as folder:
+            copy_side_files(model, folder)
+            mark_dequantized(folder, model)
+            # A source without a config was given one that holds nothing else.
+            if config := without_quantization(model.config or {}):
+                write_json(folder / CONFIG_NAME, config)
+            tasks = [(weight, None) for weight in stored.weights]
+            write_weights(runner, "dequantize", tasks, create_shards(layout, folder))
+        return DequantizeResult(
+            source=model.location,
+            output=str(target),
+            source_bytes=sum(file.stat().st_size for file in model.weight_files),
+            output_bytes=layout.size,
+            decoded_tensors=decoded,
+            copied_tensors=len(stored.weights) - decoded,
+            left_out=model.left_out,
+            warnings=model.warnings + tuple(stored.warnings),
+        )

@@ -1,0 +1,161 @@
+"""Plan a checkpoint's quantization, and carry the plan out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from quantize_cli.checkpoint.documents import write_json
+from quantize_cli.checkpoint.failures import system_failures
+from quantize_cli.checkpoint.layout import Layout, create_shards, lay_out
+from quantize_cli.checkpoint.model import CONFIG_NAME, Model
+from quantize_cli.checkpoint.opening import open_model
+from quantize_cli.checkpoint.publishing import check_output, staged_output
+from quantize_cli.checkpoint.side_files import copy_side_files
+from quantize_cli.compressed.encodings import stored_suffixes
+from quantize_cli.compressed.weights import Weight
+from quantize_cli.jobs.manifest import write_manifest
+from quantize_cli.jobs.model_card import write_model_card
+from quantize_cli.jobs.progress import Progress
+from quantize_cli.jobs.readers import matrices_of
+from quantize_cli.jobs.results import ErrorFigures, PlannedTensor, QuantizeResult
+from quantize_cli.jobs.runners import Runner, open_runner
+from quantize_cli.jobs.writing import measure_sqnr, write_weights
+from quantize_cli.numerics.deviation import Deviation
+from quantize_cli.numerics.schemes import Method, Scheme
+from quantize_cli.planning.options import Options
+from quantize_cli.planning.plan import Decision, Plan
+from quantize_cli.planning.planner import make_plan
+from quantize_cli.planning.policy import Policy, load_policy
+
+
+def plan_checkpoint(
+    source: str | PathLike[str],
+    options: Options | None = None,
+    *,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> QuantizeResult:
+    """What `quantize_checkpoint` would write. It reads no weights, unless `min_sqnr` is set."""
+    with system_failures(), open_runner(threads, None, progress) as runner:
+        policy = load_policy(options or Options())
+        job = _Job(open_model(source, download=False), runner, progress)
+        plan = job.plan(policy)
+        layout = job.lay_out(plan)
+        return job.result(plan, None, layout.size, len(layout.shards), [None] * len(plan.decisions))
+
+
+def quantize_checkpoint(
+    source: str | PathLike[str],
+    output: str | PathLike[str] = "out",
+    options: Options | None = None,
+    *,
+    overwrite: bool = False,
+    threads: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> QuantizeResult:
+    """Write the quantized model to the folder `output`, which appears whole or not at all."""
+    target = Path(output)
+    policy = load_policy(options or Options())
+    with system_failures(), open_runner(threads, scheduler, progress) as runner:
+        # Every refusal that headers can give comes before a download.
+        job = _Job(open_model(source, download=False), runner, progress)
+        check_output(target, job.model, overwrite=overwrite)
+        plan = job.plan(policy)
+        layout = job.lay_out(plan)
+        size, shards = layout.size, len(layout.shards)
+        job.fetch_weights()
+        with staged_output(target, job.model, overwrite=overwrite, needed_bytes=size) as folder:
+            copy_side_files(job.model, folder)
+            write_json(folder / CONFIG_NAME, plan.config)
+            write_model_card(folder, job.model, plan)
+            places = create_shards(layout, folder)
+            del layout  # With very many tensors, headers and places are a large share of peak memory.
+            tasks = [(decision.source, decision.encoding) for decision in plan.decisions]
+            receipts = write_weights(
+                runner, "quantize", tasks, places, plan.method, plan.shared_global_scales
+            )
+            del places
+            write_manifest(folder, target, job.model, plan, receipts)
+            return job.result(plan, str(target), size, shards, [receipt.deviation for receipt in receipts])
+
+
+@dataclass
+class _Job:
+    model: Model
+    runner: Runner
+    progress: Progress | None
+    has_weights: bool = False
+
+    def fetch_weights(self) -> None:
+        if self.model.hub_name and not self.has_weights:
+            self.model = open_model(self.model.location, progress=self.progress)
+        self.has_weights = True
+
+    def plan(self, policy: Policy) -> Plan:
+        plan = make_plan(self.model, policy, self._measure)
+        for decision in plan.decisions:
+            if decision.encoding:
+                matrices_of(decision.source, decision.encoding.scheme.block)
+        return plan
+
+    def _measure(self, trials: Sequence[tuple[Weight, Scheme]], method: Method) -> list[float]:
+        self.fetch_weights()
+        return measure_sqnr(self.runner, trials, method)
+
+    def lay_out(self, plan: Plan) -> Layout:
+        groups = (decision.outputs.values() for decision in plan.decisions)
+        return lay_out(groups, plan.max_shard_size, self.model.metadata)
+
+    def result(
+        self, plan: Plan, output: str | None, size: int, shards: int, deviations: Sequence[Deviation | None]
+    ) -> QuantizeResult:
+        tensors = tuple(map(_planned_tensor, plan.decisions, deviations))
+        counts = [decision.source.count for decision in plan.decisions]
+        quantized = [
+            (tensor.output_bytes, count)
+            for tensor, count in zip(tensors, counts, strict=True)
+            if tensor.scheme
+        ]
+        measured = [deviation for deviation in deviations if deviation]
+        return QuantizeResult(
+            source=self.model.location,
+            output=output,
+            method=plan.method,
+            read_weights=self.has_weights,
+            source_bytes=sum({tensor.file: tensor.stop for tensor in self.model.tensors.values()}.values()),
+            output_bytes=size,
+            shards=shards,
+            bits_per_weight=_bits(sum(tensor.output_bytes for tensor in tensors), sum(counts)),
+            quantized_bits_per_weight=_bits(
+                sum(each for each, _ in quantized), sum(each for _, each in quantized)
+            ),
+            error=ErrorFigures.of(Deviation.total(measured)) if measured else None,
+            verdicts=plan.verdicts,
+            left_out=self.model.left_out,
+            warnings=tuple(dict.fromkeys(self.model.warnings + plan.warnings)),
+            tensors=tensors,
+        )
+
+
+def _planned_tensor(decision: Decision, deviation: Deviation | None) -> PlannedTensor:
+    source, encoding = decision.source, decision.encoding
+    outputs = stored_suffixes(source.shape, encoding) if encoding else decision.outputs
+    size = sum(spec.size for spec in outputs.values())
+    return PlannedTensor(
+        name=source.name,
+        shape=source.shape,
+        scheme=str(encoding.scheme) if encoding else None,
+        activations=encoding.activations.value if encoding and encoding.activations else None,
+        reason=decision.reason,
+        decided_by=decision.decided_by,
+        source_bytes=source.size,
+        output_bytes=size,
+        bits_per_weight=_bits(size, source.count),
+        error=ErrorFigures.of(deviation) if deviation else None,
+    )
+
+
+def _bits(size: int, count: int) -> float:
+    return 8 * size / count if count else 0.0
