@@ -16,7 +16,7 @@ class Architecture:
     tested: bool = False
     """Whether the sweep covers it. Nothing else earns a verdict of yes."""
     vllm: bool = False
-    """Whether vLLM has its own implementation, to which its rules apply."""
+    """Whether vLLM lists it, and builds its layers as `vllm_rules` assumes."""
     packs: bool = True
     """False where transformers' set-up code reads `.weight`, which a packed layer lacks."""
     conv1d: bool = False
@@ -35,27 +35,64 @@ _TESTED = Architecture(tested=True)
 _SERVED = Architecture(tested=True, vllm=True)
 
 _LLAVA = (("language_model.model", "model.language_model"), ("language_model.lm_head", "lm_head"))
-_QWEN2_VL = (("model.layers", "model.language_model.layers"),)
-_VIT_ATTENTION = (
-    ("attention.attention.query", "attention.q_proj"),
-    ("attention.attention.key", "attention.k_proj"),
-    ("attention.attention.value", "attention.v_proj"),
+_MIXTRAL = (("block_sparse_moe", "mlp"),)
+_VIT_LAYER = (
+    *(
+        (f"attention.{parent}.{name}", f"attention.{name[0]}_proj")
+        for parent in ("attention", "self")
+        for name in ("query", "key", "value")
+    ),
     ("attention.output.dense", "attention.o_proj"),
+    ("intermediate.dense", "mlp.fc1"),
+    ("output.dense", "mlp.fc2"),
 )
-_VIT_MLP = (("intermediate.dense", "mlp.fc1"), ("output.dense", "mlp.fc2"))
-_VIT = (("encoder.layer", "layers"), *_VIT_ATTENTION, *_VIT_MLP)
 
 _ROWS = {
-    "llama": _SERVED,
-    "gpt_neox": replace(_SERVED, renames=(("embed_out", "lm_head"),)),
-    "mixtral": replace(_SERVED, renames=(("block_sparse_moe", "mlp"),)),
-    "llava": replace(_SERVED, renames=_LLAVA),
-    "qwen2_vl": replace(_SERVED, renames=_QWEN2_VL),
-    "whisper": replace(_SERVED, vllm_renames=(("fc1", "mlp.fc1"), ("fc2", "mlp.fc2"))),
-    "vit": replace(_TESTED, renames=_VIT),
-    "t5 falcon gpt_bigcode mamba siglip_vision_model mamba2 falcon_mamba rwkv xlstm recurrent_gemma "
-    "nanochat blt modernbert-decoder kosmos-2 pix2struct udop": Architecture(packs=False),
-    "gpt2 gpt-sw3 openai-gpt imagegpt decision_transformer clvp": Architecture(conv1d=True),
+    # Dense decoders
+    "llama mistral qwen2 qwen3 qwen3_5_text gemma gemma2 gemma3_text phi phi3 gptj opt bloom olmo2 olmo3 "
+    "granite cohere cohere2 starcoder2 stablelm smollm3 glm4 exaone4": _SERVED,
+    "gpt_neox": replace(_SERVED, head="embed_out", renames=(("embed_out", "lm_head"),)),
+    "falcon gpt_bigcode": replace(_SERVED, packs=False),
+    "gpt2": replace(_TESTED, conv1d=True),
+    # Mixtures of experts
+    "qwen2_moe qwen3_moe qwen3_next olmoe glm4_moe deepseek_v3 granitemoe gpt_oss llama4_text": _SERVED,
+    "mixtral": replace(_SERVED, renames=_MIXTRAL),
+    "phimoe": replace(_TESTED, renames=(*_MIXTRAL, ("mlp.gate", "mlp.router"))),
+    # Encoders
+    "bert": replace(_SERVED, head="cls.predictions.decoder"),
+    "roberta xlm-roberta": replace(_SERVED, head="lm_head.decoder"),
+    "mpnet": replace(_TESTED, head="lm_head.decoder"),
+    "deberta-v2": replace(_TESTED, head="cls.predictions.decoder"),
+    "albert": replace(_TESTED, head="predictions.decoder"),
+    "distilbert": replace(_TESTED, head="vocab_projector"),
+    "electra": replace(_TESTED, head="generator_lm_head"),
+    "modernbert": replace(_TESTED, head="decoder"),
+    # Encoder-decoders
+    "bart mbart pegasus m2m_100": _TESTED,
+    "t5 mt5": replace(_TESTED, packs=False),
+    # Vision
+    "convnext": _TESTED,
+    "vit beit": replace(_TESTED, renames=(("encoder.layer", "layers"), *_VIT_LAYER)),
+    "swin": replace(_TESTED, renames=_VIT_LAYER),
+    "dinov2": replace(_TESTED, renames=(*_VIT_LAYER, ("weights_out", "down_proj")), split=("weights_in",)),
+    # Vision and language
+    "clip": _TESTED,
+    "siglip": replace(_TESTED, packs=False),
+    "idefics3 qwen3_vl qwen3_vl_moe": _SERVED,
+    "llava gemma3 paligemma mistral3": replace(_SERVED, renames=_LLAVA),
+    "qwen2_vl qwen2_5_vl": replace(_SERVED, renames=(("model.layers", "model.language_model.layers"),)),
+    # Speech
+    "whisper": replace(_SERVED, head="proj_out", vllm_renames=(("fc1", "mlp.fc1"), ("fc2", "mlp.fc2"))),
+    "wav2vec2 hubert": _TESTED,
+    # State space, and its hybrids with attention
+    "lfm2": _SERVED,
+    "jamba": _TESTED,
+    "mamba falcon_mamba": replace(_TESTED, packs=False),
+    "mamba2": replace(_SERVED, packs=False),
+    # Outside the sweep, with a known limit
+    "siglip_vision_model siglip2 siglip2_vision_model umt5 longt5 rwkv xlstm recurrent_gemma nanochat blt "
+    "modernbert-decoder kosmos-2 pix2struct udop": Architecture(packs=False),
+    "gpt-sw3 openai-gpt imagegpt decision_transformer clvp": Architecture(conv1d=True),
 }
 ARCHITECTURES = {model_type: row for names, row in _ROWS.items() for model_type in names.split()}
 

@@ -19,11 +19,14 @@ class Use:
 
     encoding: Encoding
     module: Module
-    leaf: str
-    """The last part of the layer's name."""
+    name: str
     rows: int
     columns: int
     architecture: Architecture
+
+    @property
+    def leaf(self) -> str:
+        return self.name.rpartition(".")[2]
 
     @property
     def format(self) -> Format:

@@ -27,9 +27,16 @@ NEVER_FUSED = (".encoder_attn.q_proj",)
 EXPERT_RENAMES: Renames = (("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj"))
 """vLLM looks an expert's scheme up under either name, depending on the model."""
 
-SPLIT_BY_COLUMNS = ("o_proj", "out_proj", "down_proj", "w2", "wo", "fc2", "c_proj", "dense", "dense_4h_to_h")
-NOT_SPLIT = ("q_a_proj", "kv_a_proj_with_mqa")
-"""Under tensor parallelism every other layer is split by rows."""
+_SPLITS = {
+    ending: split
+    for split, endings in {
+        "columns": "o_proj out_proj down_proj w2 wo fc2 fc_out c_proj dense dense_4h_to_h",
+        "rows": "intermediate.dense",
+        "none": "q_a_proj kv_a_proj_with_mqa",
+    }.items()
+    for ending in endings.split()
+}
+"""How tensor parallelism cuts a layer, by the end of its name. All others are cut by rows."""
 _KEY_VALUE = ("k_proj", "v_proj", "wk", "wv")
 _DIVIDED_SETTINGS = ("num_attention_heads", "intermediate_size", "moe_intermediate_size")
 
@@ -72,7 +79,7 @@ LIMITS = (
         lambda use: (
             use.is_expert
             and (use.format, use.granularity) == (Format.PACKED, "channel")
-            and (use.rows if use.leaf in SPLIT_BY_COLUMNS else use.columns) % 128
+            and (use.rows if _split(use) == "columns" else use.columns) % 128
         ),
         "vLLM takes integer experts by channel only where the hidden size is a multiple of 128; use a group",
     ),
@@ -111,7 +118,7 @@ def uneven_setting(config: Mapping[str, Any] | None, tp: int) -> str | None:
 
 def column_misfit(use: Use, tp: int) -> str | None:
     """Why a rank's share of the columns does not suit the encoding. A smaller group may."""
-    if tp == 1 or use.leaf not in SPLIT_BY_COLUMNS:
+    if tp == 1 or _split(use) != "columns":
         return None
     scheme = use.encoding.scheme
     if use.columns % (tp * (scheme.block.columns or 1)):
@@ -123,7 +130,7 @@ def column_misfit(use: Use, tp: int) -> str | None:
 
 def row_misfit(use: Use, tp: int, config: Mapping[str, Any] | None) -> str | None:
     """Why a rank's share of the rows does not suit the encoding. vLLM pads for its kernels' tiles itself."""
-    ranks = 1 if use.leaf in SPLIT_BY_COLUMNS + NOT_SPLIT or use.module == "embedding" else tp
+    ranks = 1 if _split(use) != "rows" or use.module == "embedding" else tp
     if use.leaf in _KEY_VALUE:
         ranks = min(ranks, setting(config, "num_key_value_heads") or ranks)
     is_followed = any(use.leaf in members[:-1] for members in FUSED_SETS)
@@ -135,3 +142,7 @@ def row_misfit(use: Use, tp: int, config: Mapping[str, Any] | None) -> str | Non
     if not scheme.symmetric and use.rows // ranks * scheme.element.bits % 32:
         return f"vLLM needs the zero points of {rows} to fill whole 32-bit words"
     return None
+
+
+def _split(use: Use) -> str:
+    return _SPLITS.get(".".join(use.name.split(".")[-2:])) or _SPLITS.get(use.leaf, "rows")

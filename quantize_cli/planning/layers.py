@@ -61,7 +61,7 @@ class Outline:
     def use(self, kind: Kind, encoding: Encoding) -> Use:
         rows, columns = kind.shape
         module = _MODULES.get(kind.role, "linear")
-        return Use(encoding, module, kind.leaf, rows, columns, self.architecture(kind))
+        return Use(encoding, module, kind.template, rows, columns, self.architecture(kind))
 
 
 def outline_model(weights: Sequence[Weight], config: Mapping[str, Any] | None) -> Outline:
@@ -71,19 +71,11 @@ def outline_model(weights: Sequence[Weight], config: Mapping[str, Any] | None) -
         # With no language model beside it, a tower is the model.
         layers = _classify(weights, Classifier(config, towers=False))
         kinds = {layer.kind for layer in layers}
-    embeddings = [kind for kind in kinds if kind.role is Role.EMBEDDING and kind.is_matrix]
-    vocabularies = {kind.shape[0] for kind in embeddings if kind.region is None}
-    heads = [
-        kind
-        for kind in kinds
-        if kind.region is Region.HEAD and kind.is_matrix and kind.shape[0] in vocabularies
-    ]
+    tokens, heads = _vocabulary_layers(kinds, setting(config, "vocab_size"))
     # Configs may leave the setting out, and a tied head is normally left out of the file.
-    stated = {part.get("tie_word_embeddings") is True for part in text_configs(config) if _states_tie(part)}
+    stated = [part["tie_word_embeddings"] for part in text_configs(config) if "tie_word_embeddings" in part]
     is_tied = any(stated) if stated else not heads
-    vocabulary = setting(config, "vocab_size")
-    tokens = [kind for kind in embeddings if vocabulary not in vocabularies or kind.shape[0] == vocabulary]
-    absent = _usual_heads(config, kinds) if vocabularies and not heads else ()
+    absent = _usual_heads(config, kinds) if tokens and not heads else ()
     return Outline(layers, config, frozenset([*tokens, *heads] if is_tied else []), absent)
 
 
@@ -108,8 +100,14 @@ def _classify(weights: Sequence[Weight], classifier: Classifier) -> list[Layer]:
     ]
 
 
-def _states_tie(config: Mapping[str, Any]) -> bool:
-    return isinstance(config.get("tie_word_embeddings"), bool)
+def _vocabulary_layers(kinds: set[Kind], stated_size: int | None) -> tuple[list[Kind], list[Kind]]:
+    """The token embeddings, and the heads that predict tokens."""
+    matrices = [kind for kind in kinds if kind.is_matrix]
+    sizes = {kind.shape[0] for kind in matrices if kind.role is Role.EMBEDDING and kind.region is None}
+    size = stated_size if stated_size in sizes else max(sizes, default=None)
+    by_token = [kind for kind in matrices if kind.shape[0] == size]
+    tokens = [kind for kind in by_token if kind.role is Role.EMBEDDING]
+    return tokens, [kind for kind in by_token if kind.region is Region.HEAD]
 
 
 def _usual_heads(config: Mapping[str, Any] | None, kinds: set[Kind]) -> tuple[str, ...]:

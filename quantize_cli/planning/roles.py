@@ -45,7 +45,8 @@ class Region(StrEnum):
 
 HEADS = (
     *("lm_head", "embed_out", "proj_out", "output_projection", "head", "unembed", "cls", "classifier"),
-    *("score", "qa_outputs", "classification_head", "vocab_projector", "generator_lm_head"),
+    *("score", "qa_outputs", "pre_classifier", "classification_head", "predictions", "vocab_projector"),
+    "generator_lm_head",
 )
 REGIONS = {
     word: region

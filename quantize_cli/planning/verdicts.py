@@ -61,7 +61,7 @@ def _why_unknown(lacks_config: bool, model_type: str | None, runtime: str) -> st
     if model_type is None:
         return "config.json names no model_type"
     if runtime == "vllm" and architecture_of({"model_type": model_type}).tested:
-        return f"vLLM has no implementation of its own for {model_type}"
+        return f"vLLM is not known to serve the architecture {model_type}"
     return f"the tests do not cover the architecture {model_type}"
 
 
