@@ -45,6 +45,10 @@ def validate(
     from quantize_cli.cli.views.validate import validation_lines
     from quantize_cli.jobs.validation.validate import validate_checkpoint
 
+    if report is not None:
+        from quantize_cli.jobs.validation.report import check_report_path, write_report
+
+        check_report_path(report, output, source)
     with progress_bar() as progress:
         result = validate_checkpoint(
             output,
@@ -56,8 +60,6 @@ def validate(
             progress=progress,
         )
     if report is not None:
-        from quantize_cli.jobs.validation.report import write_report
-
         write_report(result, report)
     return Outcome(
         0 if result.passed else 1, result, lambda: validation_lines(result, report), result.warnings

@@ -3,6 +3,7 @@
 A terminal gets lines that fit its width. A pipe gets each entry or row whole, on one line.
 """
 
+import re
 import shutil
 import sys
 import textwrap
@@ -12,6 +13,8 @@ from dataclasses import dataclass
 from quantize_cli.cli.text import escaped, is_terminal, paint
 
 GAP = "  "
+# On a terminal, twelve digits of a commit say enough and spare a line.
+HUB_COMMIT = re.compile(r"(hf://\S+@[0-9a-f]{12})[0-9a-f]{28}\b")
 LEADING_WORD_STYLES = {
     "yes": "green",
     "passed": "green",
@@ -57,10 +60,13 @@ def entries(listed: Sequence[Entry], most_lines: int | None = None) -> Iterator[
             yield (GAP + (entry.label if number == 0 else "")).ljust(margin) + line
 
 
-def table(titles: Sequence[str], rows: Sequence[Sequence[str]], foldable: int = 0) -> Iterator[str]:
+def table(
+    titles: Sequence[str], rows: Sequence[Sequence[str]], *, foldable: int, ranked: bool = False
+) -> Iterator[str]:
     """Columns whose title starts with `>` are aligned right.
 
     On a terminal too narrow for the table, its last `foldable` columns become headings over their rows.
+    Headings would upset the order of `ranked` rows, which lose those columns instead.
     """
     cells = [[title.removeprefix(">") for title in titles], *([*map(escaped, row)] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -72,9 +78,10 @@ def table(titles: Sequence[str], rows: Sequence[Sequence[str]], foldable: int = 
         )
         return GAP.join(padded).rstrip()
 
-    if not foldable or len(GAP.join(" " * width for width in widths)) <= (screen_width() or sys.maxsize):
-        yield paint(aligned(cells[0]), "bold", sys.stdout)
-        yield from map(aligned, cells[1:])
+    fits = len(GAP.join(" " * width for width in widths)) <= (screen_width() or sys.maxsize)
+    if fits or ranked:
+        header, *body = (aligned(row if fits else row[:-foldable]) for row in cells)
+        yield from (paint(header, "bold", sys.stdout), *body)
         return
     sections: dict[str, list[str]] = {}
     for row in cells[1:]:
@@ -91,7 +98,8 @@ def _wrapped(text: str, margin: int, most_lines: int | None = None) -> list[str]
     width = screen_width()
     if width is None:
         return [escaped(text)]
+    text = HUB_COMMIT.sub(r"\1", escaped(text))
     lines = textwrap.wrap(
-        escaped(text), width - margin, break_on_hyphens=False, max_lines=most_lines, placeholder=" ..."
+        text, width - margin, break_on_hyphens=False, max_lines=most_lines, placeholder=" ..."
     )
     return lines or [""]

@@ -41,17 +41,20 @@ def _errors(result: ValidateResult) -> Iterator[str]:
         return
     rows = [
         (
-            tensor.name,
+            tensor.name + ("" if tensor.passed else " (at fault)"),
             figures.sqnr(error),
             figures.relative(error),
             f"{error.max_abs_error:.3g}",
             f"{error.mean_abs_error:.3g}",
-            (tensor.scheme or "keep") + ("" if tensor.passed else " (at fault)"),
+            tensor.scheme or "keep",
         )
         for tensor, error in measured[:MOST_TENSORS]
     ]
     yield from table(
-        ("Tensor, worst first", ">SQNR", ">Relative", ">Max abs", ">Mean abs", "Scheme"), rows, 1
+        ("Tensor, worst first", ">SQNR", ">Relative", ">Max abs", ">Mean abs", "Scheme"),
+        rows,
+        foldable=1,
+        ranked=True,
     )
     yield from _rest(len(measured) - len(rows), "tensor")
     yield ""
