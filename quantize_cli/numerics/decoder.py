@@ -43,16 +43,17 @@ class Decoder:
         """Rebuild `tile` in `out`, and return its largest magnitude: NaN if any value is not finite."""
         require_size("the output's bytes", tile.rows * tile.columns * element.bits // 8, out.nbytes)
         peak = np.full(1, math.nan, np.float32)
-        self._call("decoding.decode", tile, DenseTile(grid_of(element), out.ctypes.data), peak)
+        self._call("decoding.decode", tile, peak, DenseTile(grid_of(element), out.ctypes.data))
         return float(peak[0])
 
     def multiply(self, tile: Matrix, vector: NDArray[np.float32], out: NDArray[np.float32]) -> None:
-        """Put each row's dot product with `vector` in `out`. Both are contiguous."""
-        require_size("the vector", tile.columns, vector.size)
+        """Put each row's dot product in `out`. `vector` has one row for all, or one for each."""
+        stride = 0 if vector.size == tile.columns else tile.columns
+        require_size("the vector", tile.columns + stride * (tile.rows - 1), vector.size)
         require_size("the output", tile.rows, out.size)
-        self._call("decoding.multiply", tile, vector.ctypes.data, out)
+        self._call("decoding.multiply", tile, out, vector.ctypes.data, stride)
 
-    def _call(self, name: str, tile: Matrix, operand: DenseTile | int, result: NDArray[np.float32]) -> None:
+    def _call(self, name: str, tile: Matrix, result: NDArray[np.float32], *operands: DenseTile | int) -> None:
         scheme, packing = self.scheme, self.packing
         first_bit = packing.first_bit(tile.start, tile.columns)
         first_byte, stop_byte = (
@@ -76,4 +77,4 @@ class Decoder:
         layout = Blocks(tile.block_rows, tile.block_columns, tile.across, tile.first_row)
         steps, row = np.empty(tile.across + LANES, np.float32), aligned_empty(tile.columns + LANES, np.uint16)
         source = QuantizedTile(grid_of(scheme.element), stream, layout, stored)
-        kernel(name)(source, operand, Strip(1, steps.ctypes.data, row.ctypes.data), result.ctypes.data)
+        kernel(name)(source, *operands, Strip(1, steps.ctypes.data, row.ctypes.data), result.ctypes.data)

@@ -32,7 +32,7 @@ from quantize_cli.numerics.records import (
 PARAMETERS: dict[str, tuple[Any, ...]] = {
     "encoding.encode": (DenseTile, QuantizedTile, Strip, Search, Totals),
     "decoding.decode": (QuantizedTile, DenseTile, Strip, FloatPointer),
-    "decoding.multiply": (QuantizedTile, FloatPointer, Strip, FloatPointer),
+    "decoding.multiply": (QuantizedTile, FloatPointer, c_int64, Strip, FloatPointer),
     "sums.compare": (DenseTile, DenseTile, c_int64, c_int64, Blocks, FloatPointer, FloatPointer, Totals),
     "bitstream.pack": (CodePointer, CodeStream),
     "bitstream.unpack": (CodeStream, CodePointer),

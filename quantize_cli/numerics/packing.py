@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantize_cli.errors import LengthMismatchError
-from quantize_cli.numerics.blocks import ceil_divide
+from quantize_cli.numerics.blocks import Shape, ceil_divide
 from quantize_cli.numerics.native import kernel
 from quantize_cli.numerics.records import CodeStream
 
@@ -43,6 +43,11 @@ class Packing:
 def require_size(what: str, expected: int, actual: int) -> None:
     if expected != actual:
         raise LengthMismatchError(f"{what}: expected a size of {expected}, but it is {actual}")
+
+
+def require_shape(what: str, expected: Shape, actual: Shape) -> None:
+    if expected != actual:
+        raise LengthMismatchError(f"{what}: expected a shape of {expected}, but it is {actual}")
 
 
 def pack(codes: NDArray[np.uint16], packing: Packing) -> Bytes:

@@ -86,13 +86,15 @@ def decode(source: Pointer, target: Pointer, strip_pointer: Pointer, peak: Point
     peak[0] = largest(peaks) + total(poison)
 
 
-def multiply(source: Pointer, vector: Pointer, strip_pointer: Pointer, products: Pointer) -> None:
-    """Each row's dot product with `vector`."""
+def multiply(
+    source: Pointer, vectors: Pointer, stride: int, strip_pointer: Pointer, products: Pointer
+) -> None:
+    """Each row's dot product with its vector. With a `stride` of zero, all rows share one."""
     tile, strip = source[0], strip_pointer[0]
     columns, width = tile.codes.columns, tile.blocks.columns
     for row in range(tile.codes.rows):
         first = open_row(tile, row, strip)
-        row_sum = spread(0)
+        row_sum, vector = spread(0), view(vectors, np.float32, row * stride)
         for block in range(tile.blocks.across):
             start, stop = span(block, width, columns)
             zero = code_of_zero(tile, first + block)

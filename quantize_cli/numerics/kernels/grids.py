@@ -59,9 +59,11 @@ def float_codes(values: Lanes, grid: Record) -> Lanes:
 
 @compiled
 def float_values(codes: Lanes, grid: Record) -> Lanes:
-    """What a float grid's bit patterns stand for. Its infinities come back as NaN."""
+    """What a float grid's bit patterns stand for."""
     magnitudes = code_magnitudes(codes & ((1 << (grid.bits - 1)) - 1), grid)
-    magnitudes = where(grid.largest < magnitudes, spread(np.nan), magnitudes)
+    # Past the largest number lies NaN, but for a pattern without mantissa bits, which is infinity.
+    beyond = from_bits(bits_of(magnitudes) | EXPONENT_MASK)
+    magnitudes = where(grid.largest < magnitudes, beyond, magnitudes)
     return from_bits(bits_of(magnitudes) | ((codes >> (grid.bits - 1)) << 31))
 
 

@@ -1,0 +1,67 @@
+"""The public surface, which `quantize_cli` presents as its own."""
+
+from quantize_cli.errors import (
+    CheckpointError,
+    InputError,
+    InvalidBitsError,
+    InvalidBlockError,
+    InvalidSchemeError,
+    InvalidValueError,
+    LengthMismatchError,
+    OutputError,
+    PlanRefusedError,
+    PolicyError,
+    QzError,
+    SystemFailureError,
+)
+from quantize_cli.jobs.dequantize import dequantize_checkpoint
+from quantize_cli.jobs.inspect import InspectResult, inspect_checkpoint
+from quantize_cli.jobs.quantize import plan_checkpoint, quantize_checkpoint
+from quantize_cli.jobs.results import DequantizeResult, QuantizeResult
+from quantize_cli.jobs.validation.report import write_report
+from quantize_cli.jobs.validation.results import ValidateResult
+from quantize_cli.jobs.validation.validate import validate_checkpoint
+from quantize_cli.numerics.arrays import dequantize, quantize
+from quantize_cli.numerics.blocks import Block
+from quantize_cli.numerics.elements import Element
+from quantize_cli.numerics.products import dot, matvec
+from quantize_cli.numerics.quantized import Quantized
+from quantize_cli.numerics.refining import fewest_bits, refit_scales
+from quantize_cli.numerics.schemes import Scheme
+from quantize_cli.planning.options import Options
+
+__all__ = [
+    "Block",
+    "CheckpointError",
+    "DequantizeResult",
+    "Element",
+    "InputError",
+    "InspectResult",
+    "InvalidBitsError",
+    "InvalidBlockError",
+    "InvalidSchemeError",
+    "InvalidValueError",
+    "LengthMismatchError",
+    "Options",
+    "OutputError",
+    "PlanRefusedError",
+    "PolicyError",
+    "QuantizeResult",
+    "Quantized",
+    "QzError",
+    "Scheme",
+    "SystemFailureError",
+    "ValidateResult",
+    "dequantize",
+    "dequantize_checkpoint",
+    "dot",
+    "fewest_bits",
+    "inspect_checkpoint",
+    "matvec",
+    "plan_checkpoint",
+    "quantize",
+    "quantize_checkpoint",
+    "refit_scales",
+    "validate_checkpoint",
+    "write_report",
+]

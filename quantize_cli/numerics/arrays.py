@@ -1,0 +1,98 @@
+"""Quantize and rebuild arrays in memory, with the kernels that checkpoints go through."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from quantize_cli.errors import InvalidValueError
+from quantize_cli.numerics.clipping import check_method
+from quantize_cli.numerics.elements import BF16, F16, F32, Element
+from quantize_cli.numerics.encoder import Encoder, global_scale_for
+from quantize_cli.numerics.packing import Bytes, Packing, require_shape, require_size
+from quantize_cli.numerics.quantized import Quantized, decoder_of
+from quantize_cli.numerics.schemes import Method, Scheme
+from quantize_cli.numerics.screening import largest_value, refuse_unusable
+from quantize_cli.numerics.tiling import matrices
+
+
+def real_array(values: ArrayLike, what: str) -> NDArray[Any]:
+    array = np.asarray(values)
+    if not np.can_cast(array.dtype, np.longdouble):
+        raise InvalidValueError(f"{what} must hold real numbers, not {array.dtype}")
+    return array
+
+
+def _kernel_element(dtype: np.dtype[Any]) -> Element | None:
+    return next((element for element in (F32, F16, BF16) if dtype == element.dtype), None)
+
+
+def quantize(array: ArrayLike, scheme: Scheme | str = "int4", method: Method = "search") -> Quantized:
+    """Quantize finite real values of any shape. Dtypes other than F32, F16 and BF16 are rounded to F32 first."""
+    scheme = Scheme.named(scheme) if isinstance(scheme, str) else scheme
+    check_method(method)
+    values = real_array(array, "the array")
+    source = _kernel_element(values.dtype) or F32
+    with np.errstate(over="ignore"):  # What overflows is refused below, with its position.
+        data = np.ascontiguousarray(scheme.block.to_matrix(values), source.dtype).reshape(-1).view(np.uint8)
+
+    def read(start: int, stop: int) -> Bytes:
+        return data[start * source.bits // 8 : stop * source.bits // 8]
+
+    packing, limit = Packing(scheme.element.bits), largest_value(scheme)
+    work = [
+        (matrix, Encoder(matrix, source, scheme, method, packing))
+        for matrix in matrices(values.shape, scheme.block)
+    ]
+    global_scale = None
+    if scheme.has_global_scale:
+        peak = max((encoder.peak(matrix, read) for matrix, encoder in work), default=0.0)
+        global_scale = global_scale_for(peak, scheme)
+
+    codes, scales, zero_points = bytearray(), bytearray(), bytearray()
+    for matrix, encoder in work:
+        for tile in encoder.encode(matrix, read, global_scale or 1.0):
+            if not encoder.is_within(limit):
+                refuse_unusable("the array", values.shape, scheme, tile, source, limit)
+            codes += tile.codes.data
+            scales += tile.scales.data
+            zero_points += tile.zero_points.data
+    return Quantized(
+        scheme,
+        values.shape,
+        np.frombuffer(codes, np.uint8),
+        np.frombuffer(scales, scheme.scale.dtype),
+        None if scheme.symmetric else np.frombuffer(zero_points, np.int16).astype(scheme.element.dtype),
+        global_scale,
+    )
+
+
+def dequantize(quantized: Quantized, out: NDArray[Any] | None = None) -> NDArray[Any]:
+    """The values as F32, or rounded into `out`: a float array of the same shape, or a flat one of the same size."""
+    shape, block = quantized.shape, quantized.scheme.block
+    if out is None:
+        out = np.empty(shape, np.float32)
+    else:
+        _check_buffer(out, quantized)
+    element = _kernel_element(out.dtype)
+    is_direct = element is not None and out.flags.c_contiguous and block.row_axis(shape) == 0
+    element = element if element and is_direct else F32
+    values = out.reshape(-1) if is_direct else np.empty(quantized.size, np.float32)
+    decoder = decoder_of(quantized)
+    for matrix in matrices(shape, block):
+        peak = decoder.decode(matrix, element, values[matrix.start : matrix.stop].view(np.uint8))
+        if element != F32 and not peak <= element.largest:
+            # The kernel saturates where a cast would give Inf or NaN.
+            values[:] = dequantize(quantized).reshape(-1)
+    if not is_direct:
+        out[...] = block.from_matrix(values, shape).reshape(out.shape)
+    return out
+
+
+def _check_buffer(out: NDArray[Any], quantized: Quantized) -> None:
+    is_float = isinstance(out, np.ndarray) and (out.dtype.kind == "f" or out.dtype == BF16.dtype)
+    if not (is_float and out.flags.writeable):
+        raise InvalidValueError("out must be a writable numpy array of floats")
+    require_size("out", quantized.size, out.size)
+    if out.ndim != 1:
+        require_shape("out", quantized.shape, out.shape)
