@@ -60,9 +60,12 @@ def staged_output(
             _flush_tree(staging)
             check_output(real, source, overwrite=overwrite)
             _publish(staging, real)
-        finally:
             with suppress(OSError):  # What stays is the next run's to remove.
                 _tidy(real)
+        except BaseException:  # Also a signal that cuts the tidying above short.
+            with suppress(OSError):
+                _tidy(real)
+            raise
 
 
 def _scratch(target: Path, role: str) -> Path:

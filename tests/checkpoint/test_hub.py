@@ -124,7 +124,7 @@ def test_the_environment_gives_the_token_and_offline_mode_to_a_new_process(hub):
 @pytest.mark.parametrize("download", [True, False])
 def test_a_gated_model_needs_the_token(hub, monkeypatch, download):
     hub.token = "hf_example"
-    with pytest.raises(CheckpointError, match="is gated.*HF_TOKEN"):
+    with pytest.raises(CheckpointError, match=r"is gated.*HF_TOKEN"):
         open_model(ADDRESS, download=download)
     monkeypatch.setenv("HF_TOKEN", hub.token)
     assert len(open_model(ADDRESS, download=download).tensors) == 21
@@ -189,7 +189,7 @@ def test_a_truncated_upload_is_found_from_its_header(hub, files):
 
 def test_a_download_that_cannot_fit_is_not_started(hub, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=10**9, free=10_000))
-    with pytest.raises(SystemFailureError, match="not enough space.*HF_HUB_CACHE"):
+    with pytest.raises(SystemFailureError, match=r"not enough space.*HF_HUB_CACHE"):
         open_model(ADDRESS)
     assert hub.sent.keys().isdisjoint(SHARDS)
 

@@ -18,7 +18,8 @@ import numpy
 from quantize_cli.checkpoint.opening import open_model
 from quantize_cli.errors import CheckpointError
 
-for limit, cap in {resource.RLIMIT_DATA: 500 << 20, resource.RLIMIT_CPU: 20, resource.RLIMIT_NOFILE: 64}.items():
+caps = {resource.RLIMIT_DATA: 500 << 20, resource.RLIMIT_CPU: 20, resource.RLIMIT_NOFILE: 64}
+for limit, cap in caps.items():
     resource.setrlimit(limit, (cap, cap))
 try:
     print(len(open_model(sys.argv[1]).tensors), "tensors")
