@@ -8,7 +8,7 @@ import msgspec
 
 from quantize_cli.compressed.contents import UnsupportedFormatError
 from quantize_cli.compressed.foreign import ADVICE
-from quantize_cli.compressed.groups import Group, parse_group, read_group
+from quantize_cli.compressed.groups import Group, check_types, parse_group, read_group
 from quantize_cli.compressed.matching import Matcher
 from quantize_cli.compressed.named_groups import NAMED_GROUPS
 from quantize_cli.errors import CheckpointError
@@ -80,10 +80,7 @@ def declared_dtype(config: Mapping[str, Any] | None) -> str | None:
 
 def read_declaration(config: Mapping[str, Any] | None) -> Declaration:
     """Read a config whose `quant_method` is compressed-tensors."""
-    try:
-        settings = msgspec.convert(find_settings(config), _Settings)
-    except msgspec.ValidationError as error:
-        raise CheckpointError(f"config.json: {KEY} is malformed: {error}") from None
+    settings = check_types(find_settings(config), _Settings, f"config.json: {KEY} is malformed: ")
     _refuse_extensions(settings)
     shared_format = (settings.format or "").lower() or None
     format = None if shared_format == "mixed-precision" else shared_format
@@ -144,7 +141,4 @@ def _read_entry(name: str, entry: dict[str, Any] | list[str]) -> tuple[Group, li
         if name.upper() not in NAMED_GROUPS:
             raise UnsupportedFormatError("it lists targets only, and its name is no preset that qz knows")
         return read_group(NAMED_GROUPS[name.upper()]), entry
-    try:
-        return read_group(entry), msgspec.convert(entry, _Targets).targets
-    except msgspec.ValidationError as error:
-        raise CheckpointError(str(error)) from None
+    return read_group(entry), check_types(entry, _Targets).targets

@@ -21,7 +21,7 @@ _TELLTALE_ENDINGS = {
     ".weight._data": "Quanto",
 }
 _TELLTALES = tuple(_TELLTALE_ENDINGS)
-_SMALL_FLOATS = ("F8", "F6", "F4")
+_SMALL_FLOATS = ("F8_", "F6_", "F4")
 _CODE_DTYPES = frozenset(("I8", "U8", "I16", "U16", "I32", "U32"))
 _SCALE_ENDINGS = {
     "weight": ("weight_scale", "weight_scale_inv", "scale", "scales"),

@@ -10,9 +10,8 @@ from quantize_cli.checkpoint.tensors import TensorInfo
 from quantize_cli.compressed.contents import Contents, Mismatch, UnsupportedFormatError, describe_tensor
 from quantize_cli.compressed.encodings import DENSE_ELEMENTS, Activations, Encoding, Format, Part
 from quantize_cli.compressed.foreign import ADVICE, holds_codes
-from quantize_cli.compressed.groups import Size
+from quantize_cli.compressed.groups import Size, check_types
 from quantize_cli.compressed.weights import Weight
-from quantize_cli.errors import CheckpointError
 from quantize_cli.numerics.blocks import Block
 from quantize_cli.numerics.elements import E8M0, FP8_E4M3
 from quantize_cli.numerics.schemes import Scheme
@@ -67,10 +66,7 @@ def read_fp8_blocks(tensors: Mapping[str, TensorInfo], settings: Mapping[str, An
 
 
 def _read_block(raw: Mapping[str, Any]) -> Block:
-    try:
-        settings = msgspec.convert(raw, _Settings)
-    except msgspec.ValidationError as error:
-        raise CheckpointError(f"config.json: quantization_config is malformed: {error}") from None
+    settings = check_types(raw, _Settings, "config.json: quantization_config is malformed: ")
     for key, known in _KNOWN_VALUES.items():
         value = getattr(settings, key)
         if (value and value.lower()) not in known:

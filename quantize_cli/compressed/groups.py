@@ -1,7 +1,7 @@
 """One group of a `quantization_config`, written and read."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
@@ -12,6 +12,7 @@ from quantize_cli.numerics.blocks import Block
 from quantize_cli.numerics.elements import E8M0, ELEMENTS, FP4_E2M1, FP6_E2M3, FP8_E4M3, Element
 from quantize_cli.numerics.schemes import MICROSCALED_SCHEMES, Scheme
 
+Record = TypeVar("Record")
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**48)]
 
 MICROSCALED_FORMATS = {
@@ -26,6 +27,7 @@ _FLOAT_ELEMENTS = {4: FP4_E2M1, 6: FP6_E2M3, 8: FP8_E4M3}
 _SCALE_LABELS = {FP8_E4M3: "torch.float8_e4m3fn", E8M0: "torch.uint8"}
 _ACTIVATIONS: dict[Activations, dict[str, Any]] = {
     Activations.INT8_TOKEN: {"num_bits": 8, "type": "int", "strategy": "token"},
+    Activations.INT4_TOKEN: {"num_bits": 4, "type": "int", "strategy": "token"},
     Activations.FP8_TOKEN: {"num_bits": 8, "type": "float", "strategy": "token"},
     Activations.FP8_GROUP: {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 128},
     **{
@@ -101,10 +103,15 @@ def describe_group(encoding: Encoding) -> dict[str, Any]:
 def read_group(group: Mapping[str, Any]) -> Group:
     """Check a group's keys and types. Its values may come in any letter case."""
     settings = {key: _lower_case(value) for key, value in group.items() if key != "targets"}
+    return check_types(settings, Group)
+
+
+def check_types(settings: object, record: type[Record], subject: str = "") -> Record:
+    """Part of a config as a `record`. `subject` opens the error's message."""
     try:
-        return msgspec.convert(settings, Group)
-    except msgspec.ValidationError as error:
-        raise CheckpointError(str(error)) from None
+        return msgspec.convert(settings, record)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise CheckpointError(f"{subject}{error}") from None
 
 
 def parse_group(group: Group, dtype: str, shared_format: str | None = None) -> Encoding | None:

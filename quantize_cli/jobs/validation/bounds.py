@@ -10,6 +10,7 @@ from quantize_cli.errors import InputError
 from quantize_cli.jobs.validation.findings import Findings, counted
 from quantize_cli.jobs.validation.results import CheckName
 from quantize_cli.jobs.validation.source import Measurement
+from quantize_cli.numerics.deviation import Deviation
 
 CALIBRATION_ROOM = 2.0
 """Calibrated methods give up error in the weights for less in the outputs."""
@@ -60,21 +61,29 @@ def check_thresholds(
     """`unmeasured` says why some or all of the errors are unknown, which no threshold may pass."""
     for name, limit in thresholds.given.items():
         flag = f"--{name.replace('_', '-')} {limit:g}"
-        for measurement in measurements:
-            deviation, subject = measurement.comparison.deviation, measurement.stored.name
-            if not deviation.is_finite:
-                findings.fault(name, subject, f"its error is not finite, which misses {flag}")
-            elif name == "max_abs_error" and deviation.max_abs_error > limit:
-                findings.fault(
-                    name, subject, f"its largest error is {deviation.max_abs_error:.6g}, above {flag}"
-                )
-            elif name == "min_sqnr" and deviation.sqnr_db < limit:
-                findings.fault(name, subject, f"its SQNR is {deviation.sqnr_db:.3f} dB, below {flag}")
+        misses = [
+            (*miss, measurement.stored.name)
+            for measurement in measurements
+            if (miss := _find_miss(name, limit, measurement.comparison.deviation))
+        ]
+        for _, cause, subject in sorted(misses, reverse=True):
+            findings.fault(name, subject, f"{cause} {flag}")
         if unmeasured is None:
             findings.checked(name, f"each of {counted(len(measurements), 'tensor')} meets {flag}")
         else:
             findings.skipped(name, f"it cannot be measured, since {unmeasured}")
             findings.fault(name, flag, f"cannot be measured, since {unmeasured}")
+
+
+def _find_miss(name: CheckName, limit: float, deviation: Deviation) -> tuple[float, str] | None:
+    """By how much a tensor misses a threshold, and how to say so."""
+    if not deviation.is_finite:
+        return math.inf, "its error is not finite, which misses"
+    if name == "max_abs_error" and deviation.max_abs_error > limit:
+        return deviation.max_abs_error - limit, f"its largest error is {deviation.max_abs_error:.6g}, above"
+    if name == "min_sqnr" and deviation.sqnr_db < limit:
+        return limit - deviation.sqnr_db, f"its SQNR is {deviation.sqnr_db:.3f} dB, below"
+    return None
 
 
 def _find_excess(measurement: Measurement, has_manifest: bool) -> str | None:

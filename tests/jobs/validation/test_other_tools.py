@@ -1,0 +1,155 @@
+"""The gate on checkpoints without a manifest: llmcompressor's, and the mistakes that such tools make."""
+
+import numpy as np
+import pytest
+import torch
+
+from quantize_cli.jobs.dequantize import dequantize_checkpoint
+from quantize_cli.jobs.inspect import inspect_checkpoint
+from quantize_cli.jobs.validation.validate import validate_checkpoint
+from tests.support.checkpoints import read_tensors, write_llama, write_tensors
+from tests.support.releases import edited_json, edited_tensors, faults, make_release, statuses
+from tests.support.stored import INT8_GROUP, compressed_config, int8_layer, write_fp8_blocks
+
+Q = "model.layers.0.self_attn.q_proj.weight"
+MATRIX = np.ones((4, 8), np.float32)
+KEPT = ["lm_head", "model.embed_tokens"]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return write_llama(tmp_path_factory.mktemp("source"), hidden=128, intermediate=256, layers=1)
+
+
+def data_free(source, output, scheme, ignore):
+    from llmcompressor import model_free_ptq
+
+    model_free_ptq(source, output, scheme, ignore=ignore, max_workers=1, device="cpu")
+    return output
+
+
+def calibrated(source, output, modifier):
+    from llmcompressor import oneshot
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(source)
+    tokens = torch.randint(96, (4, 64), generator=torch.Generator().manual_seed(0))
+    samples = torch.utils.data.DataLoader([{"input_ids": row} for row in tokens])
+    oneshot(model=model, recipe=modifier, dataset=samples, processor=object())
+    model.save_pretrained(output)
+    return output
+
+
+@pytest.mark.parametrize(
+    ("preset", "scheme"),
+    [
+        ("W4A16", "int4 group 128"),
+        ("W4A16_ASYM", "int4 group 128 asymmetric"),
+        ("W2A16", "int2 group 128"),
+        ("W8A8", "int8 channel"),
+        ("FP8_DYNAMIC", "fp8_e4m3 channel"),
+        ("FP8_BLOCK", "fp8_e4m3 block 128x128"),
+        ("NVFP4A16", "nvfp4"),
+        ("MXFP4A16", "mxfp4"),
+        ("MXFP6A16", "fp6_e2m3 group 32"),
+        ("MXFP8", "mxfp8"),
+    ],
+)
+def test_llmcompressors_output_passes_until_it_is_corrupted(source, tmp_path, preset, scheme):
+    output = data_free(source, tmp_path / "out", preset, KEPT)
+    result = validate_checkpoint(output, source=source)
+    assert result.faults == ()
+    assert [tensor.scheme for tensor in result.tensors] == [scheme] * 7 + [None] * 5
+    assert [name for name, status in statuses(result).items() if status != "passed"] == ["checksums"]
+    with edited_tensors(output) as tensors:
+        codes = Q if Q in tensors else Q + "_packed"
+        tensors[codes] = np.flipud(tensors[codes])
+    assert [fault.subject for fault in validate_checkpoint(output, source=source).faults] == [Q]
+
+
+def test_llmcompressors_silent_mistakes_are_caught(tmp_path):
+    tied = write_llama(tmp_path / "tied", hidden=128, layers=1, tied=True)
+    result = validate_checkpoint(data_free(tied, tmp_path / "out", "W4A16", []))
+    assert {fault.subject for fault in result.faults} == {"model.embed_tokens.weight", "lm_head"}
+
+
+@pytest.mark.parametrize("preset", ["W4A16", "W2A16"])
+def test_the_default_bound_leaves_room_for_gptq(source, tmp_path, preset):
+    from llmcompressor.modifiers.quantization import GPTQModifier
+
+    output = calibrated(source, tmp_path / "out", GPTQModifier(targets="Linear", scheme=preset, ignore=KEPT))
+    result = validate_checkpoint(output, source=source)
+    assert result.faults == () and statuses(result)["error_bound"] == "passed"
+
+
+def test_static_activation_and_cache_scales_are_checked_listed_and_dropped(source, tmp_path):
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    cache = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+    modifier = QuantizationModifier(targets="Linear", scheme="FP8", ignore=KEPT, kv_cache_scheme=cache)
+    output = calibrated(source, tmp_path / "out", modifier)
+    assert validate_checkpoint(output, source=source).faults == ()
+    inspected = inspect_checkpoint(output)
+    assert len(inspected.activation_scales) == 7 + 2
+    assert {tensor.activations for tensor in inspected.tensors if tensor.scheme} == {"fp8 tensor static"}
+    assert "left out" in dequantize_checkpoint(output, tmp_path / "dense").warnings[0]
+    assert read_tensors(tmp_path / "dense").keys() == read_tensors(source).keys()
+    with edited_tensors(output) as tensors:
+        tensors["model.layers.0.self_attn.k_scale"][...] = np.nan
+    assert "k_scale: the value at [0]" in faults(validate_checkpoint(output), "values")
+
+
+def test_an_fp8_block_checkpoint_is_validated_against_its_source(tmp_path):
+    write_fp8_blocks(tmp_path / "out")
+    assert validate_checkpoint(tmp_path / "out", source=write_llama(tmp_path / "source")).faults == ()
+
+
+def test_what_saving_through_transformers_changes_is_no_fault(tmp_path):
+    write_llama(tmp_path / "source", dtype="F32", tied=True)
+    with edited_tensors(tmp_path / "source") as tensors:
+        tensors["model.rotary_emb.inv_freq"] = np.ones(4, np.float32)
+    release = make_release(tmp_path, group=32)
+    release.drop_manifest()
+    with edited_tensors(release.out) as tensors:
+        del tensors["model.rotary_emb.inv_freq"]
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+        tensors["model.norm.weight"] = tensors["model.norm.weight"].astype(np.float16)
+    assert release.validate(source=release.source).faults == ()
+    with edited_tensors(release.out) as tensors:
+        tensors["model.norm.weight"] *= np.float16(1.01)
+    assert "a cast to F16 gives at most" in faults(release.validate(source=release.source), "error_bound")
+
+
+@pytest.mark.parametrize(
+    ("tensors", "config", "words"),
+    [
+        (int8_layer("layers.0.mlp.gate"), compressed_config(INT8_GROUP), "in many models it is not (router)"),
+        (
+            {"visual.blocks.0.fc.weight": MATRIX},
+            compressed_config(INT8_GROUP, ignore=["re:model.visual"]),
+            "only if the loader renames it",
+        ),
+        (
+            {"embed_out.weight": MATRIX},
+            compressed_config(INT8_GROUP, ignore=["embed_out"]) | {"model_type": "gpt_neox"},
+            "transformers renames this layer",
+        ),
+        ({"mtp.fc.weight": MATRIX}, compressed_config(INT8_GROUP), "speculative decoding"),
+        (
+            {},
+            compressed_config(INT8_GROUP, quantization_status="Compressed"),
+            "needs Compressed in lower case",
+        ),
+    ],
+)
+def test_what_only_some_loaders_get_wrong_is_a_warning(tmp_path, tensors, config, words):
+    result = validate_checkpoint(write_tensors(tmp_path, int8_layer("layers.0.fc") | tensors, config))
+    assert result.passed and words in "".join(result.warnings)
+
+
+def test_a_quantized_conv1d_is_a_fault(tmp_path):
+    write_tensors(tmp_path, int8_layer("h.0.attn.c_attn"), compressed_config(INT8_GROUP))
+    assert validate_checkpoint(tmp_path).passed
+    with edited_json(tmp_path / "config.json") as config:
+        config["model_type"] = "gpt2"
+    assert "Conv1D" in faults(validate_checkpoint(tmp_path), "structure")
