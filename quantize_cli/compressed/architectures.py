@@ -19,6 +19,8 @@ class Architecture:
     """Whether vLLM lists it, and builds its layers as `vllm_rules` assumes."""
     packs: bool = True
     """False where transformers' set-up code reads `.weight`, which a packed layer lacks."""
+    unpackable: tuple[str, ...] = ()
+    """Where it does so for a few layers only, the ends of their names."""
     conv1d: bool = False
     """Whether `c_attn` and its siblings are GPT-2's transposed Conv1D rather than Linear."""
     head: str = "lm_head"
@@ -26,8 +28,10 @@ class Architecture:
     renames: Renames = ()
     """What transformers renames at load. It renames no targets, so they must match both names."""
     vllm_renames: Renames = ()
-    split: tuple[str, ...] = ()
-    """Leaf names of the weights that transformers cuts up at load, which works on dense ones only."""
+    splits_weights: bool = False
+    """Whether transformers has a rule to cut weights in parts at load, which no quantizer can join."""
+    unfuses_experts: bool = False
+    """Whether a quantized model is built with separate experts, though its checkpoints fuse them."""
 
 
 UNKNOWN = Architecture()
@@ -50,13 +54,14 @@ _VIT_LAYER = (
 _ROWS = {
     # Dense decoders
     "llama mistral qwen2 qwen3 qwen3_5_text gemma gemma2 gemma3_text phi phi3 gptj opt bloom olmo2 olmo3 "
-    "granite cohere cohere2 starcoder2 stablelm smollm3 glm4 exaone4": _SERVED,
+    "granite cohere cohere2 starcoder2 stablelm smollm3 glm4 exaone4 ministral3": _SERVED,
     "gpt_neox": replace(_SERVED, head="embed_out", renames=(("embed_out", "lm_head"),)),
     "falcon gpt_bigcode": replace(_SERVED, packs=False),
     "gpt2": replace(_TESTED, conv1d=True),
     # Mixtures of experts
-    "qwen2_moe qwen3_moe qwen3_next olmoe glm4_moe deepseek_v3 granitemoe gpt_oss llama4_text": _SERVED,
-    "mixtral": replace(_SERVED, renames=_MIXTRAL),
+    "qwen2_moe qwen3_moe qwen3_next olmoe glm4_moe deepseek_v3 granitemoe gpt_oss": _SERVED,
+    "llama4_text": replace(_SERVED, unfuses_experts=True),
+    "mixtral minimax_m2": replace(_SERVED, renames=_MIXTRAL),
     "phimoe": replace(_TESTED, renames=(*_MIXTRAL, ("mlp.gate", "mlp.router"))),
     # Encoders
     "bert": replace(_SERVED, head="cls.predictions.decoder"),
@@ -66,7 +71,7 @@ _ROWS = {
     "albert": replace(_TESTED, head="predictions.decoder"),
     "distilbert": replace(_TESTED, head="vocab_projector"),
     "electra": replace(_TESTED, head="generator_lm_head"),
-    "modernbert": replace(_TESTED, head="decoder"),
+    "modernbert": replace(_TESTED, head="decoder", packs=False),
     # Encoder-decoders
     "bart mbart pegasus m2m_100": _TESTED,
     "t5 mt5": replace(_TESTED, packs=False),
@@ -74,24 +79,27 @@ _ROWS = {
     "convnext": _TESTED,
     "vit beit": replace(_TESTED, renames=(("encoder.layer", "layers"), *_VIT_LAYER)),
     "swin": replace(_TESTED, renames=_VIT_LAYER),
-    "dinov2": replace(_TESTED, renames=(*_VIT_LAYER, ("weights_out", "down_proj")), split=("weights_in",)),
+    "dinov2": replace(_TESTED, splits_weights=True),
     # Vision and language
     "clip": _TESTED,
     "siglip": replace(_TESTED, packs=False),
-    "idefics3 qwen3_vl qwen3_vl_moe": _SERVED,
-    "llava gemma3 paligemma mistral3": replace(_SERVED, renames=_LLAVA),
+    "idefics3 smolvlm qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe": _SERVED,
+    "llava llava_next gemma3 paligemma mistral3 internvl": replace(_SERVED, renames=_LLAVA),
     "qwen2_vl qwen2_5_vl": replace(_SERVED, renames=(("model.layers", "model.language_model.layers"),)),
     # Speech
     "whisper": replace(_SERVED, head="proj_out", vllm_renames=(("fc1", "mlp.fc1"), ("fc2", "mlp.fc2"))),
-    "wav2vec2 hubert": _TESTED,
+    "hubert": _TESTED,
+    "wav2vec2": replace(_TESTED, unpackable=(".feature_projection.projection",)),
     # State space, and its hybrids with attention
     "lfm2": _SERVED,
     "jamba": _TESTED,
-    "mamba falcon_mamba": replace(_TESTED, packs=False),
-    "mamba2": replace(_SERVED, packs=False),
+    "mamba falcon_mamba": replace(_TESTED, unpackable=(".dt_proj", ".out_proj")),
+    "mamba2": replace(_SERVED, unpackable=(".out_proj",)),
     # Outside the sweep, with a known limit
     "siglip_vision_model siglip2 siglip2_vision_model umt5 longt5 rwkv xlstm recurrent_gemma nanochat blt "
     "modernbert-decoder kosmos-2 pix2struct udop": Architecture(packs=False),
+    "dinov2_with_registers ernie4_5_vl_moe sapiens2": Architecture(splits_weights=True),
+    "llama4": Architecture(unfuses_experts=True),
     "gpt-sw3 openai-gpt imagegpt decision_transformer clvp": Architecture(conv1d=True),
 }
 ARCHITECTURES = {model_type: row for names, row in _ROWS.items() for model_type in names.split()}

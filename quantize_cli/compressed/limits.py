@@ -37,6 +37,11 @@ class Use:
         return self.encoding.scheme.block.granularity
 
     @property
+    def is_unpackable(self) -> bool:
+        """Whether this is one of the few layers of its architecture that crash transformers when packed."""
+        return self.format in PACKED_FORMATS and f".{self.name}".endswith(self.architecture.unpackable)
+
+    @property
     def is_expert(self) -> bool:
         return self.module == "expert"
 

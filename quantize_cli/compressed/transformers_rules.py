@@ -3,14 +3,21 @@
 from quantize_cli.compressed.encodings import Format
 from quantize_cli.compressed.limits import PACKED_FORMATS, Limit
 
+UNPACKABLE = "transformers crashes if this layer is packed, as every format under 8 bits is"
 _FOR_EXPERTS = "give the experts symmetric integers, FP8 by channel or mxfp4, or add --runtime vllm"
 
 LIMITS = (
     Limit(
-        lambda use: use.leaf in use.architecture.split,
-        "transformers cuts this weight in parts at load, and can cut only a dense one; keep it",
+        lambda use: use.architecture.splits_weights,
+        "transformers fails on any quantized model of this architecture; add --runtime qz",
+    ),
+    Limit(
+        lambda use: use.architecture.unfuses_experts,
+        "transformers looks for separate experts in a quantized model of this architecture, and fills "
+        "them with random values; add --runtime vllm or --runtime qz",
         silent=True,
     ),
+    Limit(lambda use: use.is_unpackable, UNPACKABLE),
     Limit(
         lambda use: use.format in PACKED_FORMATS and not use.architecture.packs,
         "transformers crashes on packed weights in this architecture, and every format under 8 bits is "
@@ -23,12 +30,10 @@ LIMITS = (
     Limit(
         lambda use: use.module == "embedding" and use.encoding.activations,
         "an embedding's inputs are token numbers, which must not be quantized; give it int8 or fp8",
-        silent=True,
     ),
     Limit(
         lambda use: use.is_expert and not use.encoding.scheme.symmetric,
         f"transformers reads no zero points for experts; {_FOR_EXPERTS}",
-        silent=True,
     ),
     Limit(
         lambda use: use.is_expert and use.format == Format.NVFP4,
@@ -38,12 +43,10 @@ LIMITS = (
     Limit(
         lambda use: use.is_expert and use.format in (Format.INT, Format.MXFP8),
         f"transformers cannot decode W8A8 or MXFP8 experts; {_FOR_EXPERTS}",
-        silent=True,
     ),
     Limit(
         lambda use: use.is_expert and use.format == Format.FLOAT and use.granularity in ("group", "block"),
         f"transformers cannot decode FP8 experts by group or block; {_FOR_EXPERTS}",
-        silent=True,
     ),
 )
 """The first that applies is reported."""

@@ -1,9 +1,9 @@
 """From a requested scheme to the encoding that a set of layers can take."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from quantize_cli.compressed import vllm_rules
+from quantize_cli.compressed import transformers_rules, vllm_rules
 from quantize_cli.compressed.encodings import DENSE_ELEMENTS, Activations, Encoding, Format
 from quantize_cli.compressed.groups import MICROSCALED_FORMATS
 from quantize_cli.numerics.blocks import Block
@@ -42,28 +42,29 @@ class Fitter:
     def fit(self, kinds: Sequence[Kind], request: Request, decided_by: str) -> Choice:
         """One choice for layers that must share a scheme."""
         scheme = replace(request.scheme, scale=request.scale or DENSE_ELEMENTS[self.dtype])
-        if impossible := next(filter(None, (_impossibility(kind, scheme) for kind in kinds)), None):
+        if impossible := _first(_impossibility(kind, scheme) for kind in kinds):
             return Choice(None, impossible, decided_by, is_refused=True)
         is_own = self.policy.runtime == "qz"
-        if unloadable := next(filter(None, (self._unloadable(kind, scheme) for kind in kinds)), None):
-            if not is_own:
-                return Choice(None, f"{unloadable}; {ADD_RUNTIME}", decided_by, is_refused=True)
-            return _own_layout(kinds, request, decided_by)
+        if unloadable := _first(self._unloadable(kind, scheme) for kind in kinds):
+            refusal = Choice(None, f"{unloadable}; {ADD_RUNTIME}", decided_by, is_refused=True)
+            return _own_layout(kinds, request, decided_by) if is_own else refusal
         asked = self._encoding(kinds, scheme, request.activations)
         misfit = self._column_misfit(kinds, asked)
-        if misfit and is_own and not request.activations:
-            if asked.format in MICROSCALED_FORMATS or (scheme.block.columns or 0) < _widest(kinds):
-                return _own_layout(kinds, request, decided_by)
-            # A group that is longer than the row is a channel, which every loader reads.
-            return Choice(replace(asked, scheme=replace(scheme, block=Block.channel())), misfit, decided_by)
-        fitted = asked
-        if misfit:
-            fitting = (other for other in _fallbacks(asked) if not self._column_misfit(kinds, other))
-            if (fallback := next(fitting, None)) is None:
-                return Choice(None, misfit, decided_by, is_fallback=True)
-            fitted = fallback
-        if row_misfit := self._row_misfit(kinds, fitted):
-            return Choice(None, row_misfit, decided_by, is_fallback=True)
+        if not misfit or not is_own or request.activations:
+            return self._fall_back(kinds, asked, misfit, decided_by)
+        if scheme in _FORMATS or any((scheme.block.columns or 0) < kind.shape[1] for kind in kinds):
+            return _own_layout(kinds, request, decided_by)
+        # A group that is longer than the row is a channel, which every loader reads.
+        return Choice(replace(asked, scheme=replace(scheme, block=Block.channel())), misfit, decided_by)
+
+    def _fall_back(
+        self, kinds: Sequence[Kind], asked: Encoding, misfit: str | None, decided_by: str
+    ) -> Choice:
+        """What was asked, or the nearest that fits, or else dense weights."""
+        fitting = (other for other in _fallbacks(asked) if not self._column_misfit(kinds, other))
+        fitted = next(fitting, None) if misfit else asked
+        if fitted and (why_dense := self._why_dense(kinds, fitted)):
+            fitted, misfit = None, why_dense
         return Choice(fitted, misfit or "", decided_by, is_fallback=bool(misfit))
 
     def _unloadable(self, kind: Kind, scheme: Scheme) -> str | None:
@@ -84,11 +85,13 @@ class Fitter:
         if scheme in _FORMATS or not scheme.element.is_integer:
             return Encoding(scheme, _FORMATS.get(scheme, Format.FLOAT), self.dtype, activations)
         # At 8 bits the unpacked format has the same size, and transformers loads it where packed fails.
-        breaks = any(
-            kind.role is Role.EMBEDDING or not self.outline.architecture(kind).packs for kind in kinds
-        )
+        breaks = any(map(self._breaks_packed, kinds))
         is_unpacked = scheme.element.bits == 8 and (activations or (breaks and self.policy.runtime != "vllm"))
         return Encoding(scheme, Format.INT if is_unpacked else Format.PACKED, self.dtype, activations)
+
+    def _breaks_packed(self, kind: Kind) -> bool:
+        architecture = self.outline.architecture(kind)
+        return kind.role is Role.EMBEDDING or not architecture.packs or bool(architecture.unpackable)
 
     def _column_misfit(self, kinds: Sequence[Kind], encoding: Encoding) -> str | None:
         block = encoding.scheme.block
@@ -102,12 +105,15 @@ class Fitter:
                 return misfit
         return None
 
-    def _row_misfit(self, kinds: Sequence[Kind], encoding: Encoding) -> str | None:
+    def _why_dense(self, kinds: Sequence[Kind], encoding: Encoding) -> str | None:
+        """Why a loader needs these layers dense, whatever the group."""
+        uses = [self.outline.use(kind, encoding) for kind in kinds]
+        if "transformers" in self.policy.loaders and any(use.is_unpackable for use in uses):
+            return transformers_rules.UNPACKABLE
         if "vllm" not in self.policy.loaders:
             return None
-        uses = (self.outline.use(kind, encoding) for kind in kinds)
         misfits = (vllm_rules.row_misfit(use, self.policy.tp or 1, self.outline.config) for use in uses)
-        return next(filter(None, misfits), None)
+        return _first(misfits)
 
 
 def to_own_layout(encoding: Encoding, decided_by: str) -> Choice:
@@ -141,8 +147,8 @@ def _is_standard(scheme: Scheme) -> bool:
     )
 
 
-def _widest(kinds: Sequence[Kind]) -> int:
-    return max(kind.shape[1] for kind in kinds)
+def _first(reasons: Iterable[str | None]) -> str | None:
+    return next(filter(None, reasons), None)
 
 
 def _fallbacks(asked: Encoding) -> Iterator[Encoding]:

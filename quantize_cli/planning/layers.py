@@ -56,7 +56,7 @@ class Outline:
         parts = text_configs(self.config)
         if kind.region is Region.TOWER:
             parts = [(self.config or {}).get(key, {}) for key in _TOWER_CONFIGS]
-        return next((part for part in map(architecture_of, parts) if not part.packs or part.split), whole)
+        return next((part for part in map(architecture_of, parts) if not part.packs), whole)
 
     def use(self, kind: Kind, encoding: Encoding) -> Use:
         rows, columns = kind.shape

@@ -35,6 +35,7 @@ PRESETS = {
     **{name: Preset(scheme, granularities=()) for name, scheme in MICROSCALED_SCHEMES.items()},
     **{f"w{bits}a16": _grouped(bits) for bits in range(2, 9)},
     **{f"w{bits}a8": _grouped(bits, Activations.INT8_TOKEN) for bits in range(2, 8)},
+    **{f"w{bits}a4": _grouped(bits, Activations.INT4_TOKEN) for bits in range(2, 5)},
     "w4a16_asym": _grouped(4, symmetric=False),
     "w4afp8": _grouped(4, Activations.FP8_TOKEN),
     "w8a8": Preset(SCHEMES["int8"], Activations.INT8_TOKEN, ("tensor", "channel")),

@@ -113,14 +113,15 @@ SPECIMENS = {
             CAUSAL,
             tokens,
             "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 gpt_neox gptj opt bloom olmo2 olmo3 "
-            "granite cohere cohere2 starcoder2 stablelm smollm3 glm4 exaone4 falcon gpt_bigcode gpt2",
+            "granite cohere cohere2 starcoder2 stablelm smollm3 glm4 exaone4 falcon gpt_bigcode gpt2 "
+            "ministral3",
             qwen3_5_text=HYBRID,
         ),
         *family(
             "mixture of experts",
             CAUSAL,
             tokens,
-            "mixtral qwen2_moe qwen3_moe olmoe phimoe glm4_moe granitemoe gpt_oss llama4_text",
+            "mixtral qwen2_moe qwen3_moe olmoe phimoe glm4_moe granitemoe gpt_oss llama4_text minimax_m2",
             deepseek_v3={"head_dim": 8},
             qwen3_next=HYBRID,
         ),
@@ -154,7 +155,9 @@ SPECIMENS = {
             "vision-language",
             "AutoModelForImageTextToText",
             tokens,
-            "mistral3 idefics3",
+            "mistral3 idefics3 smolvlm llava_next internvl",
+            qwen3_5={"text_config": HYBRID},
+            qwen3_5_moe={"text_config": HYBRID},
             qwen2_vl={"text_config": QWEN_TEXT},
             qwen2_5_vl={"text_config": QWEN_TEXT},
             qwen3_vl={"text_config": QWEN_TEXT},

@@ -70,7 +70,9 @@ def test_a_rule_that_an_earlier_one_hides_is_reported(tmp_path):
 
 
 def test_every_pattern_that_matches_nothing_is_refused_with_the_nearest_names(tmp_path):
-    policy = write_policy(tmp_path, rule(["*.up_proj", "*.dwn_proj"], "int8"), rule("re:layers.0.mpl", "keep"))
+    policy = write_policy(
+        tmp_path, rule(["*.up_proj", "*.dwn_proj"], "int8"), rule("re:layers.0.mpl", "keep")
+    )
     first, second, third = refusal(decoder(), policy=policy, ignore=["lm_haed"]).split("\n")
     assert first.startswith("--ignore: 'lm_haed' matches no layer; the nearest names are lm_head")
     assert "rule 1, line 2" in second
@@ -126,7 +128,9 @@ def test_a_rule_for_a_kept_layer_that_cannot_win_is_refused(tmp_path, pattern, w
     assert words in refusal(model, policy=write_policy(tmp_path, rule(pattern, "int8")))
 
 
-@pytest.mark.parametrize("regex", ["(.*)*(.*)*\\1\\2x", "(" * 2000, "a{99999999999999999999}", "(?<=a*)b", "\\"])
+@pytest.mark.parametrize(
+    "regex", ["(.*)*(.*)*\\1\\2x", "(" * 2000, "a{99999999999999999999}", "(?<=a*)b", "\\"]
+)
 def test_a_regex_that_cannot_run_is_refused(regex):
     assert "--ignore" in refusal(decoder(), ignore=[f"re:{regex}"])
 

@@ -15,7 +15,8 @@ class Meter:
     def __call__(self, batch, method):
         self.batches.append(batch)
         return [
-            6.0 * scheme.element.bits - sum(loss for text, loss in self.handicaps.items() if text in weight.name)
+            6.0 * scheme.element.bits
+            - sum(loss for text, loss in self.handicaps.items() if text in weight.name)
             for weight, scheme in batch
         ]
 
@@ -40,7 +41,9 @@ def test_each_fused_set_gets_the_fewest_bits_that_all_its_members_need():
 def test_the_scheme_that_is_measured_is_the_one_that_is_written():
     meter = Meter()
     made = plan(decoder(hidden=96), meter, min_sqnr=18, group=64, asymmetric=True)
-    written = [(decision.source, decision.encoding.scheme) for decision in made.decisions if decision.encoding]
+    written = [
+        (decision.source, decision.encoding.scheme) for decision in made.decisions if decision.encoding
+    ]
     assert written == list(meter.batches[-1])
 
 
@@ -69,7 +72,9 @@ def test_experts_share_a_width_as_widely_as_the_runtime_needs(runtime, expected)
 
 
 def test_a_rule_with_a_scheme_keeps_it_and_a_miss_is_reported(tmp_path):
-    policy = write_policy(tmp_path, "scheme = 'int8'", rule("*.down_proj", "int2"), rule("*.o_proj", group=32))
+    policy = write_policy(
+        tmp_path, "scheme = 'int8'", rule("*.down_proj", "int2"), rule("*.o_proj", group=32)
+    )
     made = plan(decoder(layers=1), Meter(), min_sqnr=18, policy=policy)
     assert list(widths(made).values()) == [3, 3, 3, 3, 3, 3, 2]
     assert "qz validate --min-sqnr 18 will fail" in made.warnings[0]

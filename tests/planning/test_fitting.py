@@ -11,7 +11,9 @@ EXPERT = "model.layers.0.mlp.experts.0.up_proj"
 
 
 def formats(made):
-    return {name: decision.encoding and decision.encoding.format for name, decision in decisions(made).items()}
+    return {
+        name: decision.encoding and decision.encoding.format for name, decision in decisions(made).items()
+    }
 
 
 @pytest.mark.parametrize(
@@ -34,7 +36,10 @@ def test_strict_refuses_every_fallback_at_once():
 
 def test_fp8_block_falls_back_to_fp8_dynamic_where_its_activation_groups_do_not_divide():
     found = decisions(plan(decoder(hidden=576, intermediate=1536), scheme="FP8_BLOCK"))
-    assert (str(found[UP].encoding.scheme), found[UP].encoding.activations) == ("fp8_e4m3 channel", "fp8 token")
+    assert (str(found[UP].encoding.scheme), found[UP].encoding.activations) == (
+        "fp8_e4m3 channel",
+        "fp8 token",
+    )
     assert found[DOWN].encoding.activations == "fp8 group 128"
 
 
@@ -125,7 +130,13 @@ def test_scales_that_a_loader_would_cast_need_runtime_qz():
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"scheme": "int7", "asymmetric": True}, {"block": "100x100"}, {"scheme": "nvfp4"}, {"scheme": "W8A8"}],
+    [
+        {},
+        {"scheme": "int7", "asymmetric": True},
+        {"block": "100x100"},
+        {"scheme": "nvfp4"},
+        {"scheme": "W8A8"},
+    ],
 )
 def test_runtime_qz_writes_compressed_tensors_where_that_can_hold_it(options):
     assert plan(decoder(), runtime="qz", **options).config == plan(decoder(), **options).config

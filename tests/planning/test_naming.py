@@ -48,7 +48,9 @@ def assert_reproduces(made, rename=lambda name: name):
     QuantizationConfig.model_validate(made.config["quantization_config"])
     for name, decision in decisions(made).items():
         if len(decision.source.shape) == 2:
-            assert group_of(made, rename(name)) == (decision.encoding and describe_group(decision.encoding)), name
+            assert group_of(made, rename(name)) == (
+                decision.encoding and describe_group(decision.encoding)
+            ), name
 
 
 def llava():
@@ -62,7 +64,20 @@ def live_llava_name(name):
     return name if name == "lm_head" else f"model.{name}"
 
 
-ODD_NAMES = ["fc", "a.fc", "b.a.fc", "a.0", "a.1", "a.1.fc", "a.01.fc", "a.1.2", "0.fc", "a+b.fc", "aab.fc", "a.f|c"]
+ODD_NAMES = [
+    "fc",
+    "a.fc",
+    "b.a.fc",
+    "a.0",
+    "a.1",
+    "a.1.fc",
+    "a.01.fc",
+    "a.1.2",
+    "0.fc",
+    "a+b.fc",
+    "aab.fc",
+    "a.f|c",
+]
 MODELS = [
     (decoder(layers=12), lambda name: name.removeprefix("model.")),
     (decoder(layers=3, experts=3), lambda name: f"wrapper.{name}"),
@@ -74,14 +89,18 @@ MODELS = [
 @st.composite
 def patterns(draw, names):
     parts = draw(st.sampled_from(names)).split(".")
-    parts = [draw(st.sampled_from([part, part, "*"])) for part in parts[: draw(st.integers(1, len(parts) + 4))]]
+    parts = [
+        draw(st.sampled_from([part, part, "*"])) for part in parts[: draw(st.integers(1, len(parts) + 4))]
+    ]
     glob = ".".join(parts)
     return glob if draw(st.booleans()) else "re:" + re.escape(glob).replace(r"\*", "[^.]+")
 
 
 @pytest.mark.parametrize(("model", "rename"), MODELS, ids=["dense", "experts", "llava", "odd names"])
 def test_the_config_reproduces_random_policies_under_any_prefix(tmp_path, model, rename):
-    names = [name.removesuffix(".weight") for name in model.tensors if not re.search("norm|embed|gate\\.", name)]
+    names = [
+        name.removesuffix(".weight") for name in model.tensors if not re.search("norm|embed|gate\\.", name)
+    ]
     rules = st.builds(rule, patterns(names), st.sampled_from(["keep", "int3", "int8", "fp8"]))
     checked = []
 
@@ -132,13 +151,17 @@ def test_the_config_has_the_fewest_keys_that_serve():
     }
 
 
-@pytest.mark.parametrize("name", ["lm_head", "model.embed_tokens", "score", "classifier.dense", "bert.pooler.dense"])
+@pytest.mark.parametrize(
+    "name", ["lm_head", "model.embed_tokens", "score", "classifier.dense", "bert.pooler.dense"]
+)
 def test_embeddings_and_heads_are_ignored_even_when_the_file_lacks_them(name):
     assert group_of(plan(decoder(tied=True)), name) is None
 
 
 def test_a_tied_head_is_ignored_though_quantized_layers_share_its_name():
-    made = plan(decoder({"model_type": "whisper"}, tied=True, extra={"model.layers.0.proj_out.weight": SQUARE}))
+    made = plan(
+        decoder({"model_type": "whisper"}, tied=True, extra={"model.layers.0.proj_out.weight": SQUARE})
+    )
     assert [bits_of(made, name) for name in ("proj_out", "model.layers.0.proj_out")] == [None, 4]
 
 
@@ -150,7 +173,10 @@ def test_routers_are_ignored_and_gate_projections_are_not():
 
 def test_no_target_reaches_into_the_name_of_a_fused_layer(tmp_path):
     made = plan(decoder(), policy=write_policy(tmp_path, rule(["*.v_proj", "*.up_proj"], "int8")))
-    assert [bits_of(made, f"model.layers.0.{name}") for name in ("attn.qkv_proj", "mlp.gate_up_proj")] == [4, 4]
+    assert [bits_of(made, f"model.layers.0.{name}") for name in ("attn.qkv_proj", "mlp.gate_up_proj")] == [
+        4,
+        4,
+    ]
 
 
 @pytest.mark.parametrize(("scheme", "bits"), [("int8", 8), ("keep", None)])

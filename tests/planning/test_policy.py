@@ -179,7 +179,10 @@ def test_a_path_that_is_no_file_is_bad_input(tmp_path, name):
     [
         "\N{BYTE ORDER MARK}" + POLICY,
         POLICY.replace("\n", "\r\n"),
-        POLICY.replace("int", "INT").replace("keep", "Keep").replace("channel", "CHANNEL").replace("2GB", "2gb"),
+        POLICY.replace("int", "INT")
+        .replace("keep", "Keep")
+        .replace("channel", "CHANNEL")
+        .replace("2GB", "2gb"),
         POLICY.replace("max-shard-size", "max_shard_size"),
         POLICY.replace('scheme = "int4"\ngroup = 64', 'group = 64\nscheme = "int4"'),
     ],
@@ -236,7 +239,17 @@ def test_the_ignore_flag_replaces_the_files_list_and_says_so(tmp_path):
 
 
 SPLINTERS = st.sampled_from(
-    [*"[]{}\"'=,.#\\\n\0\xff*?(", "re:", "[[rule]]\n", "-1", "1e999", "true", "1979-05-27", "flat = 3\n", "nan"]
+    [
+        *"[]{}\"'=,.#\\\n\0\xff*?(",
+        "re:",
+        "[[rule]]\n",
+        "-1",
+        "1e999",
+        "true",
+        "1979-05-27",
+        "flat = 3\n",
+        "nan",
+    ]
 )
 
 
@@ -255,11 +268,15 @@ def test_a_damaged_policy_gives_a_plan_or_a_clear_error(tmp_path_factory, edits)
 
 
 VALUES = st.recursive(
-    st.integers(-2, 300) | st.booleans() | st.sampled_from(["int3", "fp8", "keep", "qz", "3x5", "*", "f16", ""]),
+    st.integers(-2, 300)
+    | st.booleans()
+    | st.sampled_from(["int3", "fp8", "keep", "qz", "3x5", "*", "f16", ""]),
     lambda inner: st.lists(inner, max_size=2),
     max_leaves=3,
 )
-KEYS = "scheme group block flat granularity axis asymmetric scale_dtype ignore runtime tp strict max_shard_size"
+KEYS = (
+    "scheme group block flat granularity axis asymmetric scale_dtype ignore runtime tp strict max_shard_size"
+)
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)

@@ -110,7 +110,10 @@ def test_the_verdict_lists_the_tp_values_that_work():
 
 @pytest.mark.parametrize(
     ("config", "words"),
-    [({}, "num_attention_heads is 8"), ({"num_attention_heads": 12, "num_key_value_heads": 4}, "value_heads is 4")],
+    [
+        ({}, "num_attention_heads is 8"),
+        ({"num_attention_heads": 12, "num_key_value_heads": 4}, "value_heads is 4"),
+    ],
 )
 def test_a_tp_that_the_model_cannot_take_is_refused(config, words):
     message = refusal(decoder(config, hidden=768, intermediate=768), runtime="vllm", tp=3)

@@ -1,0 +1,82 @@
+"""Published models, downloaded by name."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from quantize_cli.errors import PlanRefusedError
+from quantize_cli.jobs.dequantize import dequantize_checkpoint
+from quantize_cli.jobs.quantize import plan_checkpoint
+from tests.loaders.architectures import noise
+from tests.support.loading import CAUSAL, assert_loads_exactly, load, quantized
+from tests.support.reconstruction import rebuild
+
+SMOL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "hf://google/flan-t5-small"
+GPT2 = "hf://openai-community/gpt2"
+
+
+def generated(model, folder, prompt, length=8):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokens = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=length, do_sample=False)
+    return tokenizer.decode(tokens[0], skip_special_tokens=True)
+
+
+def test_smollm2_in_int4_falls_back_and_still_knows_things(tmp_path):
+    result = quantized(SMOL, tmp_path, scheme="int4", group=128)
+    assert {tensor.scheme for tensor in result.tensors} == {None, "int4 group 64", "int4 group 128"}
+    model = assert_loads_exactly(tmp_path)
+    assert "Paris" in generated(model, tmp_path, "The capital of France is")
+
+
+def test_bert_in_int4_fills_a_mask(tmp_path):
+    quantized("hf://google-bert/bert-base-uncased", tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    inputs = tokenizer("the capital of france is [MASK].", return_tensors="pt")
+    model = assert_loads_exactly(tmp_path, transformers.AutoModelForPreTraining, inputs)
+    assert tokenizer.decode(model(**inputs)[0][0, -3].argmax()) == "paris"
+
+
+def test_flan_t5_is_refused_in_int4_and_translates_in_int8(tmp_path):
+    with pytest.raises(PlanRefusedError, match="int8 or fp8"):
+        plan_checkpoint(T5)
+    quantized(T5, tmp_path, scheme="int8")
+    inputs = {"input_ids": torch.tensor([[5, 1]]), "decoder_input_ids": torch.tensor([[0]])}
+    model = assert_loads_exactly(tmp_path, transformers.AutoModelForSeq2SeqLM, inputs)
+    assert "Haus" in generated(model, tmp_path, "translate English to German: The house is wonderful.")
+
+
+def test_whisper_in_int4_loads_and_generates(tmp_path):
+    quantized("hf://openai/whisper-tiny", tmp_path)
+    auto_class, features = transformers.AutoModelForSpeechSeq2Seq, noise(1, 80, 3000)
+    inputs = {"input_features": features, "decoder_input_ids": torch.tensor([[50258]])}
+    expected = assert_loads_exactly(tmp_path, auto_class, inputs).generate(
+        features, language="en", max_new_tokens=3
+    )
+    expanded = load(
+        tmp_path, auto_class, quantization_config=transformers.CompressedTensorsConfig(dequantize=True)
+    )
+    assert torch.equal(expanded.generate(features, language="en", max_new_tokens=3), expected)
+
+
+def test_gpt2_is_refused_but_makes_the_round_trip_under_runtime_qz(tmp_path):
+    with pytest.raises(PlanRefusedError, match=r"Conv1D.*add --runtime qz"):
+        plan_checkpoint(GPT2)
+    result = quantized(GPT2, tmp_path / "own", scheme="int8", group=128, runtime="qz")
+    assert sum(tensor.scheme is not None for tensor in result.tensors) == 48
+    dequantize_checkpoint(tmp_path / "own", tmp_path / "dense")
+    model = load(tmp_path / "dense", CAUSAL)
+    assert "five, six" in generated(model, tmp_path / "dense", "One, two, three, four,")
+
+
+def test_resnet18_in_int8_per_channel_comes_back_within_two_percent(tmp_path):
+    result = quantized("hf://timm/resnet18.a1_in1k", tmp_path / "own", scheme="int8", runtime="qz")
+    dequantize_checkpoint(tmp_path / "own", tmp_path / "dense")
+    original, rebuilt = rebuild(result.source), rebuild(tmp_path / "dense")
+    names = [tensor.name for tensor in result.tensors if tensor.scheme == "int8 channel"]
+    assert names == [name for name, values in original.items() if values.ndim > 1]
+    for name in names:
+        assert 0 < np.linalg.norm(rebuilt[name] - original[name]) < 0.02 * np.linalg.norm(original[name]), (
+            name
+        )
