@@ -10,9 +10,11 @@ import os
 import shutil
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from quantize_cli.checkpoint.failures import require_space, system_failures
 from quantize_cli.checkpoint.model import Model
@@ -25,6 +27,7 @@ UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errn
 EXCHANGE_CALLS = {"renameat2": -100, "renameatx_np": -2}
 """Linux's and macOS's call, each with its value of AT_FDCWD."""
 EXCHANGE_FLAG = 2
+LOCK_ATTEMPTS = 5
 
 
 def check_output(target: Path, source: Model, *, overwrite: bool | None) -> None:
@@ -48,7 +51,7 @@ def staged_output(
         for leftover in _leftovers(real):
             if holds_source(leftover, source):
                 raise OutputError(f"{leftover}: holds the source, but is a run's scratch folder; rename it")
-        try:
+        with _afterwards(partial(_tidy, real)):
             _tidy(real)
             check_output(real, source, overwrite=overwrite)
             side_bytes = sum(file.stat().st_size for file in source.side_files.values())
@@ -60,12 +63,19 @@ def staged_output(
             _flush_tree(staging)
             check_output(real, source, overwrite=overwrite)
             _publish(staging, real)
-            with suppress(OSError):  # What stays is the next run's to remove.
-                _tidy(real)
-        except BaseException:  # Also a signal that cuts the tidying above short.
-            with suppress(OSError):
-                _tidy(real)
-            raise
+
+
+@contextmanager
+def _afterwards(clean_up: Callable[[], None]) -> Iterator[None]:
+    """Like `finally`, but it starts over if a signal cuts it short. If it fails, the next run does it."""
+    try:
+        yield
+        with suppress(OSError):
+            clean_up()
+    except BaseException:
+        with suppress(OSError):
+            clean_up()
+        raise
 
 
 def _scratch(target: Path, role: str) -> Path:
@@ -99,25 +109,31 @@ def _parent_folders(target: Path) -> Iterator[None]:
 def _lock(target: Path) -> Iterator[None]:
     """The kernel releases this lock when the process dies, so it is never stale."""
     path = _scratch(target, "lock")
-    while True:
-        with path.open("ab") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise OutputError(
-                    f"{target}: another qz run is writing it; wait for that run, or choose another output"
-                ) from None
-            except OSError as error:
-                if error.errno not in UNSUPPORTED:
-                    raise
-            if not _is_still_at(path, file.fileno()):
-                continue  # The run before us removed the file just as we locked it.
-            try:
+    for _ in range(LOCK_ATTEMPTS):
+        with path.open("ab") as file, _afterwards(partial(_remove_lock, path, file)):
+            if not _try_lock(file):
+                break
+            # The run before us may have removed the file just as we locked it.
+            if _is_still_at(path, file.fileno()):
                 yield
-            finally:
-                with suppress(OSError):
-                    path.unlink()
-            return
+                return
+    raise OutputError(f"{target}: another qz run is writing it; wait for that run, or choose another output")
+
+
+def _try_lock(file: BinaryIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+    return True
+
+
+def _remove_lock(path: Path, file: BinaryIO) -> None:
+    if _try_lock(file) and _is_still_at(path, file.fileno()):
+        path.unlink()
 
 
 def _is_still_at(path: Path, descriptor: int) -> bool:

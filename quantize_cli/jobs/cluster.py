@@ -26,7 +26,7 @@ def connect(address: str, threads: int | None, progress: Progress | None) -> Ite
     except ImportError as error:
         raise InputError(
             f"--scheduler needs Dask, which cannot be imported ({error}); "
-            "install it with: pip install 'quantize-cli[cluster]'"
+            "install the extra: pip install 'quantize-cli[cluster]', or '.[cluster]' in a clone"
         ) from error
     from quantize_cli.jobs.cluster_runner import ClusterRunner
 

@@ -1,8 +1,8 @@
 """Hands the items of each shard to Dask as one task, and watches over them. Importing this imports Dask."""
 
+import itertools
 import math
 import platform
-import queue
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,7 +28,8 @@ from quantize_cli.jobs.cluster_tasks import (
 from quantize_cli.jobs.progress import Progress
 from quantize_cli.jobs.runners import PROGRESS_SECONDS, Result, WorkItem
 
-ROLL_CALL_SECONDS = 1
+TICKS_PER_ROLL_CALL = 10
+UNDER_WAY = ("pending", "lost")
 STOPPING_SECONDS = 3
 
 
@@ -73,8 +74,9 @@ class ClusterRunner:
 
     def _run_tasks(self, stage: str, topic: str, tasks: Mapping[str, ShardTask]) -> dict[str, list[Any]]:
         sizes = {key: sum(item.size for item in task.items) for key, task in tasks.items()}
-        done, answers, futures = dict.fromkeys(tasks, 0), {}, []
-        finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        done, total = dict.fromkeys(tasks, 0), sum(sizes.values())
+        pending: dict[str, Any] = {}
+        answers: dict[str, list[Any]] = {}
 
         def advance(key: str, count: int) -> None:
             done[key] = max(done[key], count)
@@ -82,41 +84,47 @@ class ClusterRunner:
         self._client.subscribe_topic(topic, lambda event: advance(*event[1]))
         try:
             for key, task in tasks.items():
-                futures.append(self._client.submit(self._entry_point, pack(task), key=key, pure=False))
-                futures[-1].add_done_callback(finished.put)
-            for future in self._as_finished(finished):
-                if future is not None:
-                    answers[future.key] = self._collect(future, tasks[future.key])
-                    advance(future.key, sizes[future.key])
-                if total := sum(sizes.values()):
+                pending[key] = self._client.submit(self._entry_point, pack(task), key=key, pure=False)
+            for _ in self._ticks():
+                for key in list(pending):
+                    if (answer := self._collect(pending[key], tasks[key])) is not None:
+                        answers[key] = answer
+                        advance(key, sizes[key])
+                        # Otherwise Dask would write the shard again if its worker died later.
+                        pending.pop(key).release()
+                if total:
                     self._progress(stage, sum(done.values()), total)
-                if len(answers) == len(tasks):
+                if not pending:
                     break
         except BaseException:
-            self._stop(topic, futures)
+            self._stop(topic, list(pending.values()))
             raise
         return answers
 
-    def _as_finished(self, finished: queue.SimpleQueue[Any]) -> Iterator[Any]:
-        """Futures as they finish, and None in between. Dask itself would wait for a worker for ever."""
-        last_roll_call = time.monotonic()
-        while True:
-            future = None
-            with suppress(queue.Empty):
-                future = finished.get(timeout=PROGRESS_SECONDS)
-            yield future
-            if time.monotonic() > last_roll_call + ROLL_CALL_SECONDS:
+    def _ticks(self) -> Iterator[None]:
+        """Tick for as long as the cluster is alive. Dask itself would wait for a worker for ever."""
+        for tick in itertools.count(1):
+            time.sleep(PROGRESS_SECONDS)
+            yield
+            if tick % TICKS_PER_ROLL_CALL == 0:
                 self._wait_for_workers()
-                last_roll_call = time.monotonic()
 
     def _collect(self, future: Any, task: ShardTask) -> Any:
+        """The task's results, or None if they are yet to come."""
+        if future.status in UNDER_WAY:
+            return None
         try:
-            return _open_reply(*self._ask(lambda: self._client.gather(future)))
+            reply = self._ask(lambda: self._client.gather(future), 2 * self._patience)
+        except TimeoutError:
+            if future.status in UNDER_WAY:  # Its worker died just now, and another has started over.
+                return None
+            raise
         except KilledWorker as error:
             raise SystemFailureError(
                 f"{task.items[0].shard.name}: every worker that took it died; see the workers' logs, and "
                 "give them more memory or lower --threads"
             ) from error
+        return _open_reply(*reply)
 
     def _stop(self, topic: str, futures: Sequence[Any]) -> None:
         """Wait a little for the tasks to end: a network file system cannot remove files that are open."""
@@ -196,6 +204,6 @@ def _open_reply(worker: str, reply: Reply) -> Any:
     answer = SystemFailureError(reply) if isinstance(reply, str) else unpack(reply)
     if isinstance(answer, SystemFailureError):
         raise SystemFailureError(*(f"worker {worker}: {problem}" for problem in answer.problems))
-    if isinstance(answer, QzError):
+    if isinstance(answer, Exception):
         raise answer
     return answer

@@ -2,6 +2,7 @@
 
 import os
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,13 +20,14 @@ from quantize_cli.version import __version__
 
 SAMPLE_BYTES = 4096
 REPORT_SECONDS = 0.5
+TRACEBACK_FRAMES = 20
 SHARING_ADVICE = (
     "the source and the output must be on a shared file system, at the same path on every machine"
 )
 
 Fingerprint = tuple[int, int]
 Reply = bytes | str
-"""A packed result or QzError; or else, in plain words, why the worker could not even start."""
+"""A packed result or error; or else, in plain words, why the worker could not even start."""
 
 
 def fingerprint(path: Path) -> Fingerprint:
@@ -104,6 +106,9 @@ def serve(packed: bytes) -> bytes:
         return pack(SystemFailureError("is out of memory; lower --threads"))
     except QzError as error:
         return pack(error)
+    except Exception:
+        # As text, since Dask can lose an exception on its way, and leave the client waiting.
+        return pack(RuntimeError(f"a worker failed:\n{traceback.format_exc(limit=-TRACEBACK_FRAMES)}"))
 
 
 def make_entry_point() -> Callable[..., tuple[str, Reply]]:

@@ -53,6 +53,11 @@ def test_a_disk_failure_names_the_worker_and_the_file(cluster, shards):
         runner.run("work", [Errand(shards[0], action="read a missing file")])
 
 
+def test_a_bug_on_a_worker_arrives_with_its_traceback_however_deep(cluster, shards):
+    with connect(cluster.address, 1, None) as runner, pytest.raises(RuntimeError, match="RecursionError"):
+        runner.run("work", [Errand(shards[0], action="recurse")])
+
+
 def test_progress_is_heard_within_a_shard_and_an_interrupt_stops_its_task(cluster, shards):
     def interrupt_halfway(stage, done, total):
         if 0 < done < total and shards[0].with_suffix(".running").exists():

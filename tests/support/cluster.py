@@ -46,7 +46,10 @@ class Cluster:
         options = ["--no-nanny", "--nthreads", "1", "--local-directory", self.folder]
         if preload:
             script = self.folder / f"preload{len(self.processes)}.py"
-            script.write_text(preload)
+            # Dask imports a script twice.
+            script.write_text(
+                f"import sys\nif not hasattr(sys, 'preloaded'):\n    sys.preloaded = exec({preload!r}, {{}})"
+            )
             options += ["--preload", script]
         workers = [self._start("worker", self.address, *options) for _ in range(count)]
         wait_until(lambda: {worker.pid for worker in workers} <= set(self.ask_workers(os.getpid).values()))
@@ -124,6 +127,8 @@ class Errand:
             raise InvalidValueError("first problem", "second problem")
         if self.action == "read a missing file":
             running.read_bytes()
+        if self.action == "recurse":
+            self.run()
         if self.action == "crash":
             os.kill(os.getpid(), signal.SIGKILL)
         return self.number, os.getpid()

@@ -1,0 +1,118 @@
+"""The commands on a real cluster."""
+
+import signal
+
+import pytest
+
+from quantize_cli.jobs import cluster_runner
+from quantize_cli.jobs.cluster_tasks import ShardTask, pack, unpack
+from tests.support.checkpoints import folder_contents, write_llama
+from tests.support.cli import run_json, run_qz
+from tests.support.cluster import running_cluster
+
+SHARDED = ["--max-shard-size", "100KB"]
+
+DIE_AFTER_SOME_WRITES = """
+import itertools, os, signal
+writes, write = itertools.count(), os.pwrite
+
+def write_or_die(descriptor, data, position):
+    if next(writes) == 2:
+        write(descriptor, b"?" * len(data), position)
+        os.kill(os.getpid(), signal.SIGKILL)
+    return write(descriptor, data, position)
+
+os.pwrite = write_or_die
+"""
+MISPLACE_FILES = """
+import pathlib
+open_path = pathlib.Path.open
+pathlib.Path.open = lambda path, *rest, **more: open_path(pathlib.Path(str(path).replace{!r}), *rest, **more)
+"""
+UNFIT_WORKERS = {
+    "another version": ("import quantize_cli.version as v; v.__version__ = '0.0.1'", "runs qz 0.0.1"),
+    "no qz": ("import sys; sys.modules['quantize_cli'] = None", "cannot import qz"),
+    "another Python": (
+        "import platform; platform.python_version_tuple = lambda: ('3', '8', '0')",
+        "runs Python 3.8",
+    ),
+    "no source": (MISPLACE_FILES.format(("/source/", "/absent/")), "cannot see {source}/model-"),
+    "no output": (MISPLACE_FILES.format((".qz-", ".absent-")), "cannot see {source.parent}/.out.qz-"),
+    "another source": (MISPLACE_FILES.format(("/source/", "/twin/")), "sees another file at {source}/model-"),
+}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with running_cluster(tmp_path_factory.mktemp("cluster"), workers=2) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_llama(tmp_path / "source", hidden=128, intermediate=256, layers=4, shards=3)
+
+
+def quantize(source, name, *options):
+    finished = run_qz("quantize", source, "-o", source.with_name(name), *SHARDED, *options)
+    assert finished.status == 0, finished.stderr
+    return folder_contents(source.with_name(name))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [[], ["--scheme", "nvfp4"], ["--scheme", "fp8", "--granularity", "tensor"], ["--min-sqnr", "25"]],
+    ids=" ".join,
+)
+def test_the_output_is_byte_for_byte_the_local_one(cluster, source, options):
+    local = quantize(source, "local", *options)
+    assert quantize(source, "out", *options, "--scheduler", cluster.address) == local
+
+
+def test_one_task_writes_each_shard_and_no_weights_cross_the_scheduler(cluster, tmp_path, monkeypatch):
+    source = write_llama(tmp_path / "source", hidden=512, intermediate=1024, layers=4)
+    sent, received = [], []
+    monkeypatch.setattr(cluster_runner, "pack", lambda work: sent.append(pack(work)) or sent[-1])
+    monkeypatch.setattr(cluster_runner, "unpack", lambda reply: received.append(reply) or unpack(reply))
+    output = quantize(source, "out", "--max-shard-size", "2MB", "--scheduler", cluster.address)
+    shards = {name: data for name, data in output.items() if name.endswith(".safetensors")}
+    tasks = [work for work in map(unpack, sent) if isinstance(work, ShardTask)]
+    assert len(shards) > 2
+    assert [{item.shard.name for item in task.items} for task in tasks] == [{name} for name in shards]
+    assert sum(map(len, sent + received)) < sum(map(len, shards.values())) / 100
+
+
+def test_validate_gives_the_local_verdict_on_a_good_and_a_damaged_output(cluster, source):
+    quantize(source, "out")
+    output = source.with_name("out")
+    shard = sorted(output.glob("*.safetensors"))[1]
+    for status in (0, 1):
+        local = run_json("validate", output)
+        assert local["exit_status"] == status
+        assert run_json("validate", output, "--scheduler", cluster.address) == local
+        shard.write_bytes(shard.read_bytes()[:-64] + bytes(64))
+
+
+def test_the_output_is_the_same_when_a_worker_is_killed_halfway_through_a_shard(tmp_path, source):
+    (tmp_path / "cluster").mkdir()
+    local = quantize(source, "local")
+    with running_cluster(tmp_path / "cluster", workers=1) as cluster:
+        (doomed,) = cluster.add_workers(preload=DIE_AFTER_SOME_WRITES)
+        assert quantize(source, "out", "--scheduler", cluster.address) == local
+        assert doomed.wait(60) == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("case", UNFIT_WORKERS)
+def test_one_unfit_worker_gives_a_clear_error_and_no_output(cluster, source, case):
+    twin = write_llama(source.with_name("twin"), hidden=128, intermediate=256, layers=4, shards=3, seed=1)
+    preload, message = UNFIT_WORKERS[case]
+    (unfit,) = cluster.add_workers(preload=preload)
+    try:
+        status, stdout, stderr = run_qz(
+            "quantize", source, "-o", source.with_name("out"), "--scheduler", cluster.address
+        )
+    finally:
+        cluster.kill(unfit)
+    assert (status, stdout) == (3, "")
+    assert stderr.count("error: worker tcp://127.0.0.1:") == 1 and message.format(source=source) in stderr
+    assert sorted(source.parent.iterdir()) == [source, twin]
