@@ -41,7 +41,7 @@ def shape(dimensions: Sequence[int]) -> str:
     return "x".join(map(str, dimensions)) or "scalar"
 
 
-def some(items: Sequence[str], most: int) -> str:
+def some(items: Sequence[str], most: int = 10) -> str:
     """The first few of `items`, and how many more there are."""
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more

@@ -94,9 +94,19 @@ def test_help_imports_nothing_heavy():
 
 
 def test_a_local_run_in_a_pipe_imports_only_what_it_needs(model, quantized):
-    unneeded = {"rich", "huggingface_hub", "jinja2", "dask", "distributed", "torch", "transformers"}
+    assert run_qz("validate", quantized).status == 0, "with this, every kernel is in the cache"
+    unneeded = {"rich", "huggingface_hub", "jinja2", "dask", "distributed", "torch", "numba", "ml_dtypes"}
     assert not imported_by("quantize", model) & unneeded
     assert not imported_by("validate", quantized) & unneeded
+
+
+def test_importing_numpy_starts_no_threads(model):
+    counting = (
+        "import atexit, os; from quantize_cli.cli import main; "
+        "atexit.register(lambda: print(len(os.listdir('/proc/self/task')), flush=True)); main()"
+    )
+    environment = os.environ | {"OMP_NUM_THREADS": "4"}
+    assert finish(sys.executable, "-c", counting, "inspect", model, env=environment).stdout.endswith("\n1\n")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])

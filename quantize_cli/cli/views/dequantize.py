@@ -11,6 +11,6 @@ def dequantize_lines(result: DequantizeResult) -> list[str]:
         Entry("Source", [result.source]),
         Entry("Size", [figures.size_change(result.source_bytes, result.output_bytes)]),
         Entry("Tensors", [f"{result.decoded_tensors:,} decoded, {result.copied_tensors:,} copied"]),
-        Entry("Left out", [some(result.left_out, 4)] if result.left_out else []),
+        Entry("Left out", [some(result.left_out)] if result.left_out else []),
     ]
     return [*heading(f"Wrote {result.output}"), *entries(listed)]

@@ -105,7 +105,7 @@ def _shortened(tallies: dict[str, _Tally], most: int) -> list[str]:
 def _outcome(result: QuantizeResult) -> list[Entry]:
     return [
         Entry("Activations", [_activations(result.tensors)]),
-        Entry("Left out", [some(result.left_out, 4)] if result.left_out else []),
+        Entry("Left out", [some(result.left_out)] if result.left_out else []),
         Entry("Error", _errors(result)),
         *(
             Entry(verdict.runtime, [f"{verdict.loads}: {verdict.reason}".removesuffix(": ")], is_verdict=True)
