@@ -22,17 +22,23 @@ from quantize_cli.jobs.manifest import (
 )
 from quantize_cli.jobs.runners import Runner
 from quantize_cli.jobs.validation.findings import Findings, counted
+from quantize_cli.jobs.validation.portions import Portions
 
 
 def check_integrity(
-    folder: Path, model: Model | None, manifest: Manifest, runner: Runner, findings: Findings
+    folder: Path,
+    model: Model | None,
+    manifest: Manifest,
+    runner: Runner,
+    portions: Portions,
+    findings: Findings,
 ) -> None:
     """`model` is None where the folder is too damaged to open. Its sound shards are still checked."""
     _check_files(folder, manifest.shards, record_shard, "its header or its size has changed", findings)
     _check_files(folder, manifest.files, record_file, "has changed", findings)
     _check_strays([*list_files(folder), *(model.left_out if model else ())], manifest, findings)
     tensors = model.tensors if model else _readable_tensors(folder, manifest)
-    count = _check_tensors(tensors, manifest, runner, findings)
+    count = _check_tensors(tensors, manifest, runner, portions, findings)
     files = counted(len(manifest.shards) + len(manifest.files), "file")
     findings.checked("checksums", f"{counted(count, 'tensor')} and {files} match the manifest")
 
@@ -74,7 +80,11 @@ def _readable_tensors(folder: Path, manifest: Manifest) -> dict[str, TensorInfo]
 
 
 def _check_tensors(
-    tensors: Mapping[str, TensorInfo], manifest: Manifest, runner: Runner, findings: Findings
+    tensors: Mapping[str, TensorInfo],
+    manifest: Manifest,
+    runner: Runner,
+    portions: Portions,
+    findings: Findings,
 ) -> int:
     unlisted, wanted, expected, count = dict(tensors), [], [], 0
     for entry in manifest.entries():
@@ -92,7 +102,8 @@ def _check_tensors(
     for name in unlisted:
         findings.fault("checksums", name, "is an extra tensor, which the manifest does not list")
     del unlisted
-    for (tensor, _), then, now in zip(wanted, expected, checksum_tensors(runner, wanted), strict=True):
+    found = portions.map(checksum_tensors, runner, wanted, lambda pair: pair[0].size)
+    for (tensor, _), then, now in zip(wanted, expected, found, strict=True):
         if now != then:
             findings.fault("checksums", tensor.name, "its bytes have changed since it was written")
     return count

@@ -17,6 +17,7 @@ from quantize_cli.jobs.origin import find_origin
 from quantize_cli.jobs.progress import Progress
 from quantize_cli.jobs.runners import Runner
 from quantize_cli.jobs.validation.findings import Findings, counted
+from quantize_cli.jobs.validation.portions import Portions
 from quantize_cli.planning.stored import read_weights
 
 _SIZES = (
@@ -78,6 +79,7 @@ def measure(
     contents: Contents,
     manifest: Manifest | None,
     runner: Runner,
+    portions: Portions,
     findings: Findings,
 ) -> list[Measurement]:
     originals = {weight.name: weight for weight in source.weights}
@@ -88,7 +90,8 @@ def measure(
         records = _check_recorded_weights(originals, manifest, findings)
     pairs = list(_pair_up(originals, model, contents.weights, records, findings))
     measurements = []
-    for pair, comparison in zip(pairs, compare_weights(runner, pairs), strict=True):
+    comparisons = portions.map(compare_weights, runner, pairs, lambda pair: pair.source.size)
+    for pair, comparison in zip(pairs, comparisons, strict=True):
         _, digest, error = records.pop(pair.stored.name, _NO_RECORD)
         has_changed = digest is not None and digest != comparison.source_digest
         if has_changed:

@@ -19,6 +19,7 @@ from quantize_cli.jobs.runners import Runner, open_runner
 from quantize_cli.jobs.validation.bounds import Thresholds, check_bounds, check_thresholds
 from quantize_cli.jobs.validation.findings import Findings, counted
 from quantize_cli.jobs.validation.integrity import check_integrity
+from quantize_cli.jobs.validation.portions import Portions
 from quantize_cli.jobs.validation.results import CheckName, ValidatedTensor, ValidateResult
 from quantize_cli.jobs.validation.source import (
     Measurement,
@@ -60,8 +61,9 @@ def validate_checkpoint(
     with system_failures(os.fspath(output)):
         opened = _open_output(os.fspath(output), findings, progress)
         origin = _find_source(opened, source, findings, progress, is_needed=bool(thresholds.given))
-        with open_runner(threads, scheduler, progress) as runner:
-            measurements = _run_checks(opened, origin, runner, findings)
+        portions = Portions(progress, is_on_cluster=scheduler is not None)
+        with open_runner(threads, scheduler, portions.report) as runner:
+            measurements = _run_checks(opened, origin, runner, portions, findings)
     check_thresholds(measurements, _why_unmeasured(opened, origin, measurements), thresholds, findings)
     deviations = [
         measurement.comparison.deviation
@@ -160,11 +162,11 @@ def _find_source(
 
 
 def _run_checks(
-    opened: _Output, origin: Source | None, runner: Runner, findings: Findings
+    opened: _Output, origin: Source | None, runner: Runner, portions: Portions, findings: Findings
 ) -> list[Measurement]:
     model, contents, manifest = opened.model, opened.contents, opened.manifest
     if manifest is not None:
-        check_integrity(opened.folder, model, manifest, runner, findings)
+        check_integrity(opened.folder, model, manifest, runner, portions, findings)
     if model is None or contents is None:
         findings.skipped("values", _UNREADABLE)
         findings.skipped("error_bound", _UNREADABLE)
@@ -175,7 +177,9 @@ def _run_checks(
         if not contents.mismatches and not any(weight.encoding for weight in contents.weights):
             cause = "declares no quantized weight; give validate the output of a quantizer, not its source"
             findings.fault("structure", CONFIG_NAME, cause)
-    measurements = [] if origin is None else measure(origin, model, contents, manifest, runner, findings)
+    measurements = (
+        [] if origin is None else measure(origin, model, contents, manifest, runner, portions, findings)
+    )
     if origin is None:
         findings.skipped("error_bound", "errors cannot be measured without the source")
     else:

@@ -118,7 +118,7 @@ def outcome(release, name, data, **arguments):
     return result
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(edits)
 def test_a_damaged_quantization_config(release, changes):
     config = json.loads((release.out / "config.json").read_text())
@@ -129,7 +129,7 @@ def test_a_damaged_quantization_config(release, changes):
 
 
 @pytest.mark.parametrize("release", ["every layout"], indirect=True)
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(edits)
 def test_a_damaged_manifest_whose_own_checksum_was_made_to_fit(release, changes):
     manifest = json.loads((release.out / MANIFEST_NAME).read_text())

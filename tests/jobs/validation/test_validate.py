@@ -58,6 +58,16 @@ def test_validating_changes_nothing_and_does_not_depend_on_threads(release):
     assert folder_contents(release.root) == before
 
 
+def test_portions_give_the_same_result_and_one_progress_bar_for_each_stage(original, monkeypatch):
+    whole, reports = original.validate(), []
+    monkeypatch.setattr("quantize_cli.jobs.validation.portions.PORTION", 4)
+    assert original.validate(progress=lambda *report: reports.append(report)) == whole
+    for stage, folder in (("checksums", original.out), ("compare", original.source)):
+        size = sum(array.nbytes for array in read_tensors(folder).values())
+        steps = [(done, total) for name, done, total in reports if name == stage]
+        assert steps == sorted(steps) and {total for _, total in steps} == {size} == {steps[-1][0]}
+
+
 def test_a_tensor_at_fault_comes_first(release):
     with edited_tensors(release.out) as tensors:
         tensors[NORM][0] = 2
