@@ -28,7 +28,7 @@ def _kernel_element(dtype: np.dtype[Any]) -> Element | None:
 
 
 def quantize(array: ArrayLike, scheme: Scheme | str = "int4", method: Method = "search") -> Quantized:
-    """Quantize finite real values of any shape. Dtypes other than F32, F16 and BF16 are rounded to F32 first."""
+    """Quantize finite real values of any shape. Dtypes but F32, F16 and BF16 are first rounded to F32."""
     scheme = Scheme.named(scheme) if isinstance(scheme, str) else scheme
     check_method(method)
     values = real_array(array, "the array")
@@ -68,7 +68,7 @@ def quantize(array: ArrayLike, scheme: Scheme | str = "int4", method: Method = "
 
 
 def dequantize(quantized: Quantized, out: NDArray[Any] | None = None) -> NDArray[Any]:
-    """The values as F32, or rounded into `out`: a float array of the same shape, or a flat one of the same size."""
+    """The values as F32, or rounded into `out`: a float array of the same shape, or a flat one."""
     shape, block = quantized.shape, quantized.scheme.block
     if out is None:
         out = np.empty(shape, np.float32)

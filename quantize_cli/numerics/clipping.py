@@ -1,8 +1,16 @@
-"""The scales that each method tries, as ratios to the smallest scale that clips nothing."""
+"""The scales that each method tries, as ratios to the scale of `minmax`."""
 
 from quantize_cli.errors import InvalidSchemeError
-from quantize_cli.numerics.elements import E8M0
+from quantize_cli.numerics.elements import E8M0, FP4_E2M1
 from quantize_cli.numerics.schemes import METHODS, Scheme
+
+# Harder clipping would lower the squared error further, but it cuts the outliers that a model depends on.
+INTEGER_RATIOS = {2: (0.8, 0.65, 0.5), 3: (0.9, 0.8), 4: (0.95, 1.05)}
+WIDE_INTEGER_RATIOS = (0.98, 1.02)
+# A larger scale moves a float grid's coarsest steps away from the largest values.
+FP4_RATIOS = (0.9, 1.45)
+FLOAT_RATIOS = (1.5,)
+POWER_OF_TWO_RATIOS = (0.5,)
 
 
 def check_method(method: str) -> None:
@@ -10,10 +18,12 @@ def check_method(method: str) -> None:
         raise InvalidSchemeError(f"unknown method {method!r}; use {' or '.join(METHODS)}")
 
 
-def clipping_ratios(scheme: Scheme, method: str, block_size: int) -> tuple[float, ...]:
-    """The first is always 1, so `search` never does worse than `minmax`."""
+def clipping_ratios(scheme: Scheme, method: str) -> tuple[float, ...]:
+    """The first is always 1, so `search` never has more squared error than `minmax`."""
     if method == "minmax":
         return (1.0,)
     if scheme.scale == E8M0:
-        return (1.0, 0.5)
-    return (1.0, 0.94, 0.88, 0.82)
+        return (1.0, *POWER_OF_TWO_RATIOS)
+    if scheme.element.is_integer:
+        return (1.0, *INTEGER_RATIOS.get(scheme.element.bits, WIDE_INTEGER_RATIOS))
+    return (1.0, *(FP4_RATIOS if scheme.element == FP4_E2M1 else FLOAT_RATIOS))

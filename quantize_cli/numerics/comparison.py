@@ -3,11 +3,11 @@
 import numpy as np
 
 from quantize_cli.numerics.deviation import Deviation
-from quantize_cli.numerics.elements import Element
+from quantize_cli.numerics.elements import F32, Element
 from quantize_cli.numerics.encoder import global_scale_for
 from quantize_cli.numerics.native import kernel
 from quantize_cli.numerics.packing import Bytes, require_size
-from quantize_cli.numerics.records import Blocks, DenseTile, Totals, aligned_empty, grid_of
+from quantize_cli.numerics.records import Blocks, DenseTile, Totals, Variant, aligned_empty, grid_of
 from quantize_cli.numerics.schemes import Scheme
 from quantize_cli.numerics.tiling import Matrix
 
@@ -28,7 +28,7 @@ class Comparer:
             sides.append(DenseTile(grid_of(element), data.ctypes.data))
         blocks = Blocks(tile.block_rows, tile.block_columns, tile.across, tile.first_row)
         peaks = self._block_peaks[tile.first_block - self._matrix.first_block :]
-        kernel("sums.compare")(
+        kernel("sums.compare", Variant.of(F32, tile.columns, tile.block_columns))(
             *sides,
             tile.rows,
             tile.columns,

@@ -18,6 +18,7 @@ from quantize_cli.numerics.records import (
     QuantizedTile,
     Scales,
     Strip,
+    Variant,
     aligned_empty,
     grid_of,
 )
@@ -43,7 +44,11 @@ class Decoder:
         """Rebuild `tile` in `out`, and return its largest magnitude: NaN if any value is not finite."""
         require_size("the output's bytes", tile.rows * tile.columns * element.bits // 8, out.nbytes)
         peak = np.full(1, math.nan, np.float32)
-        self._call("decoding.decode", tile, peak, DenseTile(grid_of(element), out.ctypes.data))
+        target, scratch = (
+            DenseTile(grid_of(element), out.ctypes.data),
+            aligned_empty(tile.columns, np.float32),
+        )
+        self._call("decoding.decode", tile, peak, target, scratch.ctypes.data)
         return float(peak[0])
 
     def multiply(self, tile: Matrix, vector: NDArray[np.float32], out: NDArray[np.float32]) -> None:
@@ -77,4 +82,7 @@ class Decoder:
         layout = Blocks(tile.block_rows, tile.block_columns, tile.across, tile.first_row)
         steps, row = np.empty(tile.across + LANES, np.float32), aligned_empty(tile.columns + LANES, np.uint16)
         source = QuantizedTile(grid_of(scheme.element), stream, layout, stored)
-        kernel(name)(source, *operands, Strip(1, steps.ctypes.data, row.ctypes.data), result.ctypes.data)
+        variant = Variant.of(scheme.element, tile.columns, tile.block_columns)
+        kernel(name, variant)(
+            source, *operands, Strip(1, steps.ctypes.data, row.ctypes.data), result.ctypes.data
+        )

@@ -22,6 +22,7 @@ from quantize_cli.numerics.records import (
     Stage,
     Strip,
     Totals,
+    Variant,
     aligned_empty,
     grid_of,
 )
@@ -67,12 +68,12 @@ class Encoder:
         tile_blocks = -(-self._tile_rows // block_rows) * across
         capacity = -(-strip_blocks // LANES) * LANES
 
-        self._ratios = np.array(clipping_ratios(scheme, method, block_rows * like.block_columns), np.float32)
+        self._ratios = np.array(clipping_ratios(scheme, method), np.float32)
         candidates = len(self._ratios)
         self._values = aligned_empty(strip_rows * columns, np.float32)
         self._codes = aligned_empty(strip_rows * columns + LANES, np.uint16)
         self._sums = np.zeros((2 + candidates, capacity), np.float32)
-        self._proposals = np.zeros((2, candidates, capacity), np.float32)
+        self._proposals = np.zeros((3, candidates, capacity), np.float32)
         self._packed = aligned_empty(packing.size(self._tile_rows, columns) + 1, np.uint8)
         self._scale_size = scheme.scale.bits // 8
         self._scales = np.empty(tile_blocks * self._scale_size, np.uint8)
@@ -95,6 +96,7 @@ class Encoder:
             ),
         )
         self._stream = self._target.codes
+        self._kernel = kernel("encoding.encode", Variant.of(scheme.element, columns, like.block_columns))
         self._totals = Totals()
         self._count = 0
 
@@ -154,5 +156,5 @@ class Encoder:
     def _run(self, stage: Stage, tile: Matrix, source: Bytes) -> Bytes:
         require_size("a tile's bytes", tile.rows * self._row_bytes, source.nbytes)
         self._source.data, self._stream.rows, self._search.stage = source.ctypes.data, tile.rows, stage
-        kernel("encoding.encode")(self._source, self._target, self._strip, self._search, self._totals)
+        self._kernel(self._source, self._target, self._strip, self._search, self._totals)
         return source

@@ -27,48 +27,55 @@ from quantize_cli.numerics.records import (
     Search,
     Strip,
     Totals,
+    Variant,
 )
 
 PARAMETERS: dict[str, tuple[Any, ...]] = {
     "encoding.encode": (DenseTile, QuantizedTile, Strip, Search, Totals),
-    "decoding.decode": (QuantizedTile, DenseTile, Strip, FloatPointer),
+    "decoding.decode": (QuantizedTile, DenseTile, FloatPointer, Strip, FloatPointer),
     "decoding.multiply": (QuantizedTile, FloatPointer, c_int64, Strip, FloatPointer),
     "sums.compare": (DenseTile, DenseTile, c_int64, c_int64, Blocks, FloatPointer, FloatPointer, Totals),
     "bitstream.pack": (CodePointer, CodeStream),
     "bitstream.unpack": (CodeStream, CodePointer),
 }
+PLAIN = Variant()
 DIGEST_BYTES = 8
 
-_loaded: dict[str, Callable[..., None]] = {}
+_loaded: dict[tuple[str, Variant], Callable[..., None]] = {}
 _loading = threading.Lock()
 
 
-def kernel(name: str) -> Callable[..., None]:
+def kernel(name: str, variant: Variant = PLAIN) -> Callable[..., None]:
     """The kernel `module.function`. It checks no bounds, and runs without the interpreter lock."""
-    if name not in _loaded:
+    if (name, variant) not in _loaded:
         with _loading:
-            if name not in _loaded:
-                _loaded[name] = _load(name)
-    return _loaded[name]
+            if (name, variant) not in _loaded:
+                _loaded[name, variant] = _load(name, variant)
+    return _loaded[name, variant]
 
 
-def _load(name: str) -> Callable[..., None]:
+def is_loading() -> bool:
+    return _loading.locked()
+
+
+def _load(name: str, variant: Variant) -> Callable[..., None]:
     import llvmlite.binding as llvm
 
     machine, linker, identity = _toolchain()
-    path = _cache_folder() / f"{name}-{identity}.o"
+    symbol = f"{name}.{variant}"
+    path = _cache_folder() / f"{symbol}-{identity}.o"
     code = _read_cached(path)
     if code is None:
         from quantize_cli.numerics.kernels.compiler import compile_kernel
 
-        code = compile_kernel(name, PARAMETERS[name], machine)
+        code = compile_kernel(name, PARAMETERS[name], variant, machine)
         _write_cached(path, code)
     linker.add_object_file(llvm.ObjectFileRef.from_data(code))
     linker.finalize_object()
     parameters = [
         ctypes.POINTER(each) if issubclass(each, ctypes.Structure) else each for each in PARAMETERS[name]
     ]
-    return ctypes.CFUNCTYPE(None, *parameters)(linker.get_function_address(name))
+    return ctypes.CFUNCTYPE(None, *parameters)(linker.get_function_address(symbol))
 
 
 @cache

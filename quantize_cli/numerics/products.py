@@ -35,7 +35,7 @@ def dot(quantized: Quantized, other: ArrayLike) -> float:
 
 
 def matvec(quantized: Quantized, vector: ArrayLike, *, threads: int | None = None) -> Floats:
-    """`dequantize(quantized) @ vector` for a 2-D array, in F32. The thread count does not change the result."""
+    """`dequantize(quantized) @ vector` for a 2-D array, in F32. Any thread count gives the same bits."""
     if len(quantized.shape) != 2:
         raise LengthMismatchError(f"expected a matrix of 2 dimensions, but it has {len(quantized.shape)}")
     if threads is not None and threads < 1:

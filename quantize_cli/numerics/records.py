@@ -3,7 +3,7 @@
 from ctypes import Structure, c_double, c_float, c_int64, c_void_p
 from enum import IntEnum
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -41,8 +41,23 @@ class Stage(IntEnum):
     CODES = 3
 
 
+class Variant(NamedTuple):
+    """What a kernel knows when it is compiled. All else that sets schemes apart is data."""
+
+    integer_codes: bool = False
+    ragged: bool = False
+    """Whether a block's row can end within a run of lanes."""
+
+    @staticmethod
+    def of(element: Element, columns: int, block_columns: int) -> "Variant":
+        return Variant(element.is_integer, bool(columns % LANES or block_columns % LANES))
+
+    def __str__(self) -> str:
+        return ("integer" if self.integer_codes else "float") + ("_ragged" if self.ragged else "")
+
+
 class Grid(Structure):
-    """An `Element`. Integers have -1 mantissa bits."""
+    """An `Element`."""
 
     _fields_ = (
         ("bits", c_int64),
@@ -99,7 +114,7 @@ class Strip(Structure):
 
 
 class Search(Structure):
-    """A strip's candidate scales. The last three arrays hold `capacity` blocks for each candidate."""
+    """A strip's candidate scales. The last four arrays hold `capacity` blocks for each candidate."""
 
     _fields_ = (
         ("stage", c_int64),
@@ -109,6 +124,7 @@ class Search(Structure):
         ("lowest", FloatPointer),
         ("highest", FloatPointer),
         ("scales", FloatPointer),
+        ("inverses", FloatPointer),
         ("zero_points", FloatPointer),
         ("errors", FloatPointer),
     )
@@ -143,7 +159,7 @@ def aligned_empty(count: int, dtype: DTypeLike) -> NDArray[Any]:
 def grid_of(element: Element) -> Grid:
     return Grid(
         element.bits,
-        -1 if element.mantissa_bits is None else element.mantissa_bits,
+        element.mantissa_bits or 0,
         element.smallest,
         element.largest,
         max(2.0**element.smallest_normal_exponent, SMALLEST_NORMAL_F32),

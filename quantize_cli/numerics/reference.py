@@ -34,7 +34,7 @@ def quantize(array: NDArray[Any], scheme: Scheme, method: str) -> Quantized:
     blocks = _as_blocks(matrix, *scheme.block.extent(rows, columns))
     global_scale = np.float32(global_scale_for(float(np.abs(matrix).max()), scheme))
 
-    ratios = clipping_ratios(scheme, method, blocks.shape[1] * blocks.shape[3])
+    ratios = clipping_ratios(scheme, method)
     candidates = [_propose(blocks, scheme, np.float32(ratio), global_scale) for ratio in ratios]
     errors = []
     for candidate in candidates:

@@ -61,7 +61,7 @@ def unpack_run(stream: Record, bit: int, count: int, codes: Pointer) -> None:
 
 
 @compiled
-def pack_rows(codes: Pointer, stream: Record, first_row: int, rows: int) -> None:
+def pack_rows(codes: Pointer, stream: Record, first_row: int | np.int64, rows: int) -> None:
     used_bits = stream.columns * stream.bits
     for row in range(rows):
         bit = stream.first_bit + (first_row + row) * stream.row_bits

@@ -12,33 +12,37 @@ import numba
 from numba import types
 
 from quantize_cli.numerics.kernels.lanes import COMPILE_OPTIONS
+from quantize_cli.numerics.records import Variant
 
 SCALARS = {ctypes.c_int64: types.int64, ctypes.c_float: types.float32, ctypes.c_double: types.float64}
 
 
 @cache
-def _numba_type(c_type: Any) -> Any:
-    """A structure becomes a named tuple, which numba lays out the same way."""
+def _numba_type(c_type: Any, variant: Variant) -> Any:
+    """A structure becomes a named tuple, which numba lays out the same way. Its type holds the variant."""
     if issubclass(c_type, ctypes.Structure):
         names, fields = zip(*c_type._fields_, strict=True)
-        record = namedtuple(c_type.__name__, names)  # type: ignore[misc]
-        return types.NamedTuple([_numba_type(field) for field in fields], record)
+        record = namedtuple(f"{c_type.__name__}_{variant}", names)  # type: ignore[misc]
+        record.variant = variant  # type: ignore[attr-defined]
+        return types.NamedTuple([_numba_type(field, variant) for field in fields], record)
     return SCALARS.get(c_type) or types.CPointer(getattr(types, c_type.points_to))
 
 
-def compile_kernel(name: str, parameters: Sequence[Any], machine: Any) -> bytes:
-    """An object file that exports the kernel `module.function` under that name."""
+def compile_kernel(name: str, parameters: Sequence[Any], variant: Variant, machine: Any) -> bytes:
+    """An object file that exports the kernel `module.function` as `module.function.variant`."""
     module_name, function_name = name.split(".")
     function = getattr(importlib.import_module(f"{__package__}.{module_name}"), function_name)
     signature = [
-        types.CPointer(_numba_type(each)) if issubclass(each, ctypes.Structure) else _numba_type(each)
+        types.CPointer(_numba_type(each, variant))
+        if issubclass(each, ctypes.Structure)
+        else _numba_type(each, variant)
         for each in parameters
     ]
-    callback = numba.cfunc(types.void(*signature), forceinline=True, **COMPILE_OPTIONS)(function)
+    callback = numba.cfunc(types.void(*signature), **COMPILE_OPTIONS)(function)
     module = llvm.parse_assembly(callback.inspect_llvm())
     for symbol in (*module.functions, *module.global_variables):
         if symbol.name == callback.native_name:
-            symbol.name = name
+            symbol.name = f"{name}.{variant}"
         elif not symbol.is_declaration:
             symbol.linkage = "internal"
     passes = llvm.create_new_module_pass_manager()

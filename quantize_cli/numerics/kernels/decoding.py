@@ -3,21 +3,21 @@
 import numpy as np
 
 from quantize_cli.numerics.kernels.bitstream import unpack_run
-from quantize_cli.numerics.kernels.grids import float_codes, float_values, nearest, widen
+from quantize_cli.numerics.kernels.grids import float_codes, float_values, nearest_floats, widen
 from quantize_cli.numerics.kernels.lanes import (
     LANES,
     Lanes,
     Pointer,
     Record,
-    before,
     bits_of,
     compiled,
     from_bits,
+    has_integer_codes,
+    is_ragged,
     larger,
     largest,
     load,
     magnitude,
-    span,
     spread,
     store,
     to_floats,
@@ -55,34 +55,43 @@ def code_of_zero(tile: Record, block: int) -> np.float32:
 
 @compiled
 def in_steps(codes: Lanes, zero: np.float32, element: Record) -> Lanes:
-    return to_floats(codes) - zero if element.mantissa_bits < 0 else float_values(codes, element)
+    return to_floats(codes) - zero if has_integer_codes(element) else float_values(codes, element)
 
 
-def decode(source: Pointer, target: Pointer, strip_pointer: Pointer, peak: Pointer) -> None:
+@compiled
+def narrow(values: Pointer, count: int, grid: Record, patterns: Pointer) -> None:
+    """Round F32 to BF16 or F16."""
+    for at in range(0, count, LANES):
+        lanes = load(values, at, count)
+        bits = bits_of(lanes)
+        if grid.mantissa_bits == 7:
+            codes = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
+        else:
+            codes = float_codes(nearest_floats(magnitude(lanes), grid), grid) | ((bits >> 31) << 15)
+        store(patterns, at, count, codes)
+
+
+def decode(source: Pointer, target: Pointer, scratch: Pointer, strip_pointer: Pointer, peak: Pointer) -> None:
     """Rebuild a tile, rounding once to the target's element. `peak` gets the largest magnitude, or NaN."""
     tile, dense, strip = source[0], target[0], strip_pointer[0]
-    columns, width, output = tile.codes.columns, tile.blocks.columns, dense.element
+    columns, is_f32 = tile.codes.columns, dense.element.bits == 32
     peaks, poison = spread(0), spread(0)
     for row in range(tile.codes.rows):
-        first = open_row(tile, row, strip)
-        data = view(dense.data, np.uint8, row * columns * output.bits // 8)
+        first, stop = open_row(tile, row, strip), 0
+        out = view(dense.data, np.float32, row * columns * dense.element.bits // 8)
+        values = out if is_f32 else scratch
         for block in range(tile.blocks.across):
-            start, stop = span(block, width, columns)
+            at, stop = stop, min(stop + tile.blocks.columns, columns)
             step, zero = strip.values[block], code_of_zero(tile, first + block)
-            for at in range(start, stop, LANES):
-                values = in_steps(load(strip.codes, at, at + LANES), zero, tile.element) * step
-                values = before(at, stop, values)
-                peaks, poison = larger(peaks, magnitude(values)), poison + values * 0
-                if output.bits == 32:
-                    store(view(data, np.float32, 0), at, stop, values)
-                    continue
-                if output.mantissa_bits == 7:
-                    bits = bits_of(values)
-                    codes = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
-                else:
-                    rounded = nearest(magnitude(values), np.float32(0), output.largest, output)
-                    codes = float_codes(rounded, output) | ((bits_of(values) >> 31) << 15)
-                store(view(data, np.uint16, 0), at, stop, codes)
+            while at < stop:
+                lanes = in_steps(load(strip.codes, at, at + LANES), zero, tile.element) * step
+                store(values, at, stop if is_ragged(tile) else at + LANES, lanes)
+                at += LANES
+        for at in range(0, columns, LANES):
+            lanes = load(values, at, columns)
+            peaks, poison = larger(peaks, magnitude(lanes)), poison + lanes * 0
+        if not is_f32:
+            narrow(values, columns, dense.element, view(out, np.uint16, 0))
     peak[0] = largest(peaks) + total(poison)
 
 
@@ -91,17 +100,15 @@ def multiply(
 ) -> None:
     """Each row's dot product with its vector. With a `stride` of zero, all rows share one."""
     tile, strip = source[0], strip_pointer[0]
-    columns, width = tile.codes.columns, tile.blocks.columns
     for row in range(tile.codes.rows):
-        first = open_row(tile, row, strip)
+        first, stop = open_row(tile, row, strip), 0
         row_sum, vector = spread(0), view(vectors, np.float32, row * stride)
         for block in range(tile.blocks.across):
-            start, stop = span(block, width, columns)
-            zero = code_of_zero(tile, first + block)
-            block_sum = spread(0)
-            for at in range(start, stop, LANES):
-                block_sum += in_steps(load(strip.codes, at, stop), zero, tile.element) * load(
-                    vector, at, stop
-                )
+            at, stop = stop, min(stop + tile.blocks.columns, tile.codes.columns)
+            zero, block_sum = code_of_zero(tile, first + block), spread(0)
+            while at < stop:
+                end = stop if is_ragged(tile) else at + LANES
+                block_sum += in_steps(load(strip.codes, at, end), zero, tile.element) * load(vector, at, end)
+                at += LANES
             row_sum += block_sum * strip.values[block]
         products[row] = total(row_sum)

@@ -10,14 +10,16 @@ from quantize_cli.numerics.kernels.fitting import (
     store_scales,
     try_candidates,
 )
-from quantize_cli.numerics.kernels.grids import float_codes, nearest, widen
+from quantize_cli.numerics.kernels.grids import code_range, float_codes, nearest, widen
 from quantize_cli.numerics.kernels.lanes import (
     LANES,
     Pointer,
     Record,
     compiled,
+    has_integer_codes,
+    is_ragged,
+    larger,
     load,
-    span,
     spread,
     store,
     to_integers,
@@ -33,26 +35,29 @@ ALL, RANGES, TRIALS, CODES = (int(stage) for stage in Stage)
 def encode_row(
     values: Pointer, codes: Pointer, tile: Record, search: Record, first: int, totals: Pointer
 ) -> None:
-    element, columns, width = tile.element, tile.codes.columns, tile.blocks.columns
+    element, global_scale = tile.element, tile.scales.global_scale
     offset = np.float32(1 << (tile.codes.bits - 1))
-    zeros, peak = spread(0), np.float32(0)
+    zeros, stop = spread(0), 0
     sums = (zeros, zeros, zeros, zeros)
     for block in range(first, first + tile.blocks.across):
-        start, stop = span(block - first, width, columns)
+        at, stop = stop, min(stop + tile.blocks.columns, tile.codes.columns)
         scale, zero_point = search.scales[block], search.zero_points[block]
-        step, inverse = scale / tile.scales.global_scale, tile.scales.global_scale / scale
-        low, high = element.smallest - zero_point, element.largest - zero_point
-        peak = max(peak, max(search.highest[block], -search.lowest[block]))
-        for at in range(start, stop, LANES):
-            originals = load(values, at, stop)
+        step, inverse = scale / global_scale, global_scale / scale
+        low, high = code_range(element, zero_point)
+        while at < stop:
+            originals = load(values, at, stop if is_ragged(tile) else at + LANES)
             rounded = nearest(originals * inverse, low, high, element)
             sums = add_errors(sums, originals, rounded * step)
             # The next block overwrites what this one writes past its end.
-            if element.mantissa_bits < 0:
+            if has_integer_codes(element):
                 store(codes, at, at + LANES, to_integers(rounded + (zero_point + offset)))
             else:
                 store(codes, at, at + LANES, float_codes(rounded, element))
-    add_to_totals(sums, peak, totals)
+            at += LANES
+    peaks, stop = zeros, first + tile.blocks.across
+    for at in range(first, stop, LANES):
+        peaks = larger(peaks, larger(load(search.highest, at, stop), 0 - load(search.lowest, at, stop)))
+    add_to_totals(sums, peaks, totals)
 
 
 def encode(
@@ -61,8 +66,9 @@ def encode(
     """Run a stage over a tile. In any stage but ALL, the tile lies within one row of blocks."""
     dense, tile, strip, search = source[0], target[0], strip_pointer[0], search_pointer[0]
     stage, blocks, columns = search.stage, tile.blocks, tile.codes.columns
-    for index in range((tile.codes.rows + strip.rows - 1) // strip.rows):
-        top, bottom = span(index, strip.rows, tile.codes.rows)
+    bottom = 0
+    while bottom < tile.codes.rows:
+        top, bottom = bottom, min(bottom + strip.rows, tile.codes.rows)
         rows = bottom - top
         count = (rows + blocks.rows - 1) // blocks.rows * blocks.across
         widen(dense.data, top * columns, rows * columns, dense.element, strip.values)

@@ -2,18 +2,20 @@
 
 import numpy as np
 
-from quantize_cli.numerics.kernels.grids import ROUNDER, code_magnitudes, magnitude_codes, nearest
+from quantize_cli.numerics.kernels.grids import code_magnitudes, code_range, magnitude_codes, nearest
 from quantize_cli.numerics.kernels.lanes import (
     LANES,
     Pointer,
     Record,
     compiled,
+    has_integer_codes,
+    is_ragged,
     larger,
     largest,
     load,
+    rint,
     smaller,
     smallest,
-    span,
     spread,
     store,
     to_integers,
@@ -26,19 +28,21 @@ from quantize_cli.numerics.kernels.lanes import (
 @compiled
 def extend_ranges(values: Pointer, tile: Record, search: Record, first: int) -> None:
     """Widen the ranges of a row's blocks to hold its values."""
-    for block in range(tile.blocks.across):
-        start, stop = span(block, tile.blocks.columns, tile.codes.columns)
-        low, high = spread(search.lowest[first + block]), spread(search.highest[first + block])
-        for at in range(start, stop, LANES):
-            lanes = load(values, at, stop)
+    stop = 0
+    for block in range(first, first + tile.blocks.across):
+        at, stop = stop, min(stop + tile.blocks.columns, tile.codes.columns)
+        low, high = spread(search.lowest[block]), spread(search.highest[block])
+        while at < stop:
+            lanes = load(values, at, stop if is_ragged(tile) else at + LANES)
             low, high = smaller(low, lanes), larger(high, lanes)
-        search.lowest[first + block], search.highest[first + block] = smallest(low), largest(high)
+            at += LANES
+        search.lowest[block], search.highest[block] = smallest(low), largest(high)
 
 
 @compiled
 def propose(search: Record, count: int, element: Record, scales: Record) -> None:
     """Turn each range into one stored scale and zero point for each clipping ratio."""
-    slack = np.float32(0.5 if element.mantissa_bits < 0 else 0.0)
+    slack = np.float32(0.5 if has_integer_codes(element) else 0.0)
     grid = scales.element
     for at in range(0, count, LANES):
         low, high = load(search.lowest, at, at + LANES), load(search.highest, at, at + LANES)
@@ -53,28 +57,29 @@ def propose(search: Record, count: int, element: Record, scales: Record) -> None
             code = magnitude_codes(wanted, grid)
             scale = code_magnitudes(where(code_magnitudes(code, grid) < wanted, code + 1, code), grid)
             store(search.scales, slot, slot + LANES, scale)
+            store(search.inverses, slot, slot + LANES, scales.global_scale / scale)
             zero_point = spread(0)
             if not scales.symmetric:
                 zero_point = element.smallest - low / (scale / scales.global_scale) * ratio
                 zero_point = smaller(larger(zero_point, element.smallest), element.largest)
-            store(search.zero_points, slot, slot + LANES, (zero_point + ROUNDER) - ROUNDER)
+            store(search.zero_points, slot, slot + LANES, rint(zero_point))
 
 
 @compiled
 def try_candidates(values: Pointer, tile: Record, search: Record, first: int) -> None:
     """Add a row's squared errors, in steps, to each candidate of its blocks."""
-    element, global_scale = tile.element, tile.scales.global_scale
-    for block in range(tile.blocks.across):
-        start, stop = span(block, tile.blocks.columns, tile.codes.columns)
-        for candidate in range(search.candidates):
-            slot = candidate * search.capacity + first + block
-            inverse, zero_point = global_scale / search.scales[slot], search.zero_points[slot]
-            low, high = element.smallest - zero_point, element.largest - zero_point
-            squared = spread(0)
-            for at in range(start, stop, LANES):
-                exact = load(values, at, stop) * inverse
+    element = tile.element
+    for candidate in range(search.candidates):
+        first_slot, stop = candidate * search.capacity + first, 0
+        for slot in range(first_slot, first_slot + tile.blocks.across):
+            at, stop = stop, min(stop + tile.blocks.columns, tile.codes.columns)
+            inverse, squared = search.inverses[slot], spread(0)
+            low, high = code_range(element, search.zero_points[slot])
+            while at < stop:
+                exact = load(values, at, stop if is_ragged(tile) else at + LANES) * inverse
                 errors = exact - nearest(exact, low, high, element)
                 squared += errors * errors
+                at += LANES
             search.errors[slot] += total(squared)
 
 

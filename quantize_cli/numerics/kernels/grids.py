@@ -10,9 +10,11 @@ from quantize_cli.numerics.kernels.lanes import (
     bits_of,
     compiled,
     from_bits,
+    has_integer_codes,
     larger,
     load,
     magnitude,
+    rint,
     smaller,
     spread,
     store,
@@ -22,16 +24,26 @@ from quantize_cli.numerics.kernels.lanes import (
 
 EXPONENT_MASK = 0x7F800000
 EXPONENT_UNIT = 1 << 23
-# Floats near this one are whole numbers, so adding it rounds, half to even, on any CPU.
-ROUNDER = 1.5 * 2**23
 
 
 @compiled
-def nearest(values: Lanes, low: float, high: float, grid: Record) -> Lanes:
-    """The grid's nearest numbers between `low` and `high`."""
+def code_range(grid: Record, zero_point: np.float32) -> tuple[Lanes, Lanes]:
+    """The ends of the grid of the codes, in steps from zero."""
+    if has_integer_codes(grid):
+        return spread(grid.smallest - zero_point), spread(grid.largest - zero_point)
+    return spread(grid.smallest), spread(grid.largest)
+
+
+@compiled
+def nearest(values: Lanes, low: Lanes, high: Lanes, grid: Record) -> Lanes:
+    """The nearest numbers between `low` and `high` on the grid of the codes."""
     values = smaller(larger(values, low), high)
-    if grid.mantissa_bits < 0:
-        return (values + ROUNDER) - ROUNDER
+    return rint(values) if has_integer_codes(grid) else nearest_floats(values, grid)
+
+
+@compiled
+def nearest_floats(values: Lanes, grid: Record) -> Lanes:
+    # Floats near the rounder are as far apart as the grid's, so adding it rounds half to even.
     binade = larger(from_bits(bits_of(values) & EXPONENT_MASK), grid.smallest_normal)
     rounder = binade * ((3 << 22) >> grid.mantissa_bits)
     return (values + rounder) - rounder

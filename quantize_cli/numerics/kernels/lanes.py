@@ -21,19 +21,13 @@ Pointer: TypeAlias = Any
 Record: TypeAlias = Any
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-COMPILE_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+COMPILE_OPTIONS: dict[str, Any] = {"error_model": "numpy", "forceinline": True, "_nrt": False}
 
 
 def compiled(function: Function) -> Function:
     """Mark a function that only kernels call."""
-    jit = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **COMPILE_OPTIONS)
-    return cast(Function, jit(function))
-
-
-@compiled
-def span(index: int, width: int, end: int) -> tuple[int, int]:
-    """Where run `index` starts and stops. A `range` with a variable step could raise, which no kernel may."""
-    return index * width, min(index * width + width, end)
+    options: dict[str, Any] = COMPILE_OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(function, **options))
 
 
 class LanesType(types.Type):
@@ -54,6 +48,11 @@ extending.register_model(LanesType)(
 
 def _indices(positions: Any) -> Any:
     return ir.Constant(ir.VectorType(_INT32, len(positions)), list(positions))
+
+
+def _call(builder: Any, name: str, result: Any, arguments: list[Any]) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
 def _spread(context: Any, builder: Any, value: Any, given: Any, wanted: LanesType) -> Any:
@@ -145,10 +144,15 @@ def _magnitude(builder: Any, floats: Any) -> Any:
     return builder.bitcast(bits, _FLOATS.vector)
 
 
+def _rint(builder: Any, floats: Any) -> Any:
+    return _call(builder, f"llvm.rint.v{LANES}f32", _FLOATS.vector, [floats])
+
+
 total = _folding(ir.IRBuilder.fadd)
 largest = _folding(_larger)
 smallest = _folding(_smaller)
 magnitude = _unary(_FLOATS, _magnitude)
+rint = _unary(_FLOATS, _rint)
 bits_of = _unary(_INTEGERS, lambda builder, floats: builder.bitcast(floats, _INTEGERS.vector))
 from_bits = _unary(_FLOATS, lambda builder, integers: builder.bitcast(integers, _FLOATS.vector))
 to_integers = _unary(_INTEGERS, lambda builder, floats: builder.fptosi(floats, _INTEGERS.vector))
@@ -157,6 +161,20 @@ to_floats = _unary(_FLOATS, lambda builder, integers: builder.sitofp(integers, _
 
 def _intrinsic(typer: Callable[..., Any]) -> Any:
     return extending.intrinsic(typer)
+
+
+def _variant_flag(name: str) -> Any:
+    """A constant that any record gives, so that LLVM drops the branches which a variant does not take."""
+
+    def typer(_context: Any, record: Any) -> Any:
+        flag = getattr(record.instance_class.variant, name)
+        return types.boolean(record), lambda *_: ir.Constant(ir.IntType(1), flag)
+
+    return extending.intrinsic(typer)
+
+
+has_integer_codes = _variant_flag("integer_codes")
+is_ragged = _variant_flag("ragged")
 
 
 @_intrinsic
@@ -203,9 +221,9 @@ def _address(builder: Any, pointer: Any, at: Any) -> Any:
 
 
 def _call_masked(builder: Any, action: str, vector: Any, result: Any, arguments: list[Any]) -> Any:
-    name = f"llvm.masked.{action}.v{LANES}{vector.element.intrinsic_name}.p0"
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+    return _call(
+        builder, f"llvm.masked.{action}.v{LANES}{vector.element.intrinsic_name}.p0", result, arguments
+    )
 
 
 @_intrinsic
@@ -252,17 +270,3 @@ def store(_context: Any, pointer: Any, at: Any, stop: Any, lanes: Any) -> Any:
                 )
 
     return types.void(pointer, types.intp, types.intp, lanes), lower
-
-
-@_intrinsic
-def before(_context: Any, at: Any, stop: Any, lanes: Any) -> Any:
-    """The lanes for the items from `at` on, with zeros from `stop` on."""
-
-    def lower(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        slot = cgutils.alloca_once_value(builder, arguments[2])
-        with builder.if_then(builder.not_(_is_whole(builder, *arguments[:2])), likely=False):
-            mask = _mask(context, builder, *arguments[:2])
-            builder.store(builder.select(mask, arguments[2], ir.Constant(lanes.vector, None)), slot)
-        return builder.load(slot)
-
-    return lanes(types.intp, types.intp, lanes), lower

@@ -8,11 +8,11 @@ from quantize_cli.numerics.kernels.lanes import (
     Lanes,
     Pointer,
     compiled,
+    is_ragged,
     larger,
     largest,
     load,
     magnitude,
-    span,
     spread,
     total,
     view,
@@ -29,14 +29,14 @@ def add_errors(sums: Sums, originals: Lanes, rebuilt: Lanes) -> Sums:
 
 
 @compiled
-def add_to_totals(sums: Sums, peak: float, totals: Pointer) -> None:
+def add_to_totals(sums: Sums, peaks: Lanes, totals: Pointer) -> None:
     """Move a row's F32 sums to the F64 `Totals`."""
     fields = view(totals, np.float64, 0)
     fields[0] += total(sums[0])
     fields[1] += total(sums[1])
     fields[2] += total(sums[2])
     fields[3] = max(fields[3], largest(sums[3]))
-    fields[4] = max(fields[4], peak)
+    fields[4] = max(fields[4], largest(peaks))
 
 
 def compare(
@@ -57,13 +57,15 @@ def compare(
         widen(other.data, row * columns, columns, other.element, rebuilt_row)
         first = (blocks.first_row + row) // blocks.rows * blocks.across
         sums, row_peaks = (zeros, zeros, zeros, zeros), zeros
+        stop = 0
         for block in range(blocks.across):
-            start, stop = span(block, blocks.columns, columns)
-            peaks = zeros
-            for at in range(start, stop, LANES):
-                originals = load(scratch, at, stop)
-                sums = add_errors(sums, originals, load(rebuilt_row, at, stop))
+            at, stop, peaks = stop, min(stop + blocks.columns, columns), zeros
+            while at < stop:
+                end = stop if is_ragged(blocks) else at + LANES
+                originals = load(scratch, at, end)
+                sums = add_errors(sums, originals, load(rebuilt_row, at, end))
                 peaks = larger(peaks, magnitude(originals))
+                at += LANES
             block_peaks[first + block] = max(block_peaks[first + block], largest(peaks))
             row_peaks = larger(row_peaks, peaks)
-        add_to_totals(sums, largest(row_peaks), totals)
+        add_to_totals(sums, row_peaks, totals)
