@@ -12,6 +12,7 @@ from quantize_cli.checkpoint.model import CONFIG_NAME, Model
 from quantize_cli.checkpoint.opening import open_model
 from quantize_cli.checkpoint.publishing import check_output, staged_output
 from quantize_cli.checkpoint.side_files import copy_side_files
+from quantize_cli.compressed.declaration import find_settings
 from quantize_cli.compressed.encodings import stored_suffixes
 from quantize_cli.compressed.weights import Weight
 from quantize_cli.jobs.manifest import write_manifest
@@ -62,6 +63,8 @@ def quantize_checkpoint(
         # Every refusal that headers can give comes before a download.
         job = _Job(open_model(source, download=False), runner, progress)
         check_output(target, job.model, overwrite=overwrite)
+        if str((find_settings(job.model.config) or {}).get("quant_method")).lower().startswith("compressed"):
+            job.fetch_weights()  # The shapes of packed weights are stored as data.
         plan = job.plan(policy)
         layout = job.lay_out(plan)
         size, shards = layout.size, len(layout.shards)

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from quantize_cli.errors import InputError
 from quantize_cli.jobs.progress import Progress
+from quantize_cli.numerics.native import is_loading
 
 Result = TypeVar("Result")
 Result_co = TypeVar("Result_co", covariant=True)
@@ -59,7 +60,7 @@ class ThreadRunner:
         self._progress = progress
 
     def run(self, stage: str, items: Sequence[WorkItem[Result]]) -> list[Result]:
-        """No thread outlives the call, however it ends."""
+        """No thread reads or writes once the call has ended, however it ends."""
         results: list[Any] = [None] * len(items)
         failures: dict[int, BaseException] = {}
         waiting, stopping = enumerate(items), threading.Event()
@@ -79,7 +80,9 @@ class ThreadRunner:
                 done[slot] += item.size
 
         total = sum(item.size for item in items)
-        threads = [threading.Thread(target=work, args=(slot,), name="qz") for slot in range(len(done))]
+        threads = [
+            threading.Thread(target=work, args=(slot,), name="qz", daemon=True) for slot in range(len(done))
+        ]
         try:
             for thread in threads:
                 thread.start()
@@ -90,8 +93,11 @@ class ThreadRunner:
         finally:
             stopping.set()
             for thread in threads:
-                if thread.is_alive():
-                    thread.join()
+                # Compiling takes seconds and cannot be stopped. That thread ends at its next read.
+                while thread.is_alive():
+                    thread.join(PROGRESS_SECONDS)
+                    if is_loading():
+                        break
         if failures:
             raise failures[min(failures)]
         self._report(stage, total, total)
