@@ -63,6 +63,14 @@ def choose_in_folder(store: Store) -> Choice:
     return choose_named(store, candidates[0])
 
 
+def count_shards(store: Store, name: str) -> int:
+    """How many weight files the model has that the file `name` belongs to."""
+    if numbered := NUMBERED_SHARD.fullmatch(name):
+        return int(numbered[3])
+    shards = choose_named(store, INDEX_NAME).shards if INDEX_NAME in store.list_folder("") else {}
+    return len(shards) if name in shards else 1
+
+
 def _choose_single_file(store: Store, *, has_index: bool) -> Choice:
     if has_index:
         indexed = choose_named(store, INDEX_NAME)

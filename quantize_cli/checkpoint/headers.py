@@ -20,7 +20,9 @@ from quantize_cli.errors import CheckpointError
 
 LENGTH_BYTES = 8
 METADATA_KEY = "__metadata__"
-MANY_TENSORS = 5_000
+LONG_HEADER_BYTES = 500_000
+USUAL_ENTRY_BYTES = 400
+"""More than a real tensor takes in a header, name included."""
 REPLACE = "download or save the file again"
 
 OTHER_FORMATS = {
@@ -33,6 +35,8 @@ OTHER_FORMATS = {
 }
 """By their first four bytes."""
 
+Read = Callable[[int, int], bytes]
+"""Takes a start and a count."""
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
@@ -58,20 +62,24 @@ def read_header(path: Path) -> Header:
                 file.seek(start)
                 return file.read(count)
 
+            # The library's check takes about 1 kB a tensor, which must not come on top of our records.
+            if is_crowded := _is_crowded(read, size, str(path)):
+                objection = _ask_library(path)
+                _release_freed_memory()
             header = parse_header(read, size, path, str(path))
-        # Our own checks name the tensor at fault. The loaders' library has the last word.
-        try:
-            safetensors.safe_open(path, "numpy")
-        except safetensors.SafetensorError as error:
-            raise CheckpointError(f"{path}: safetensors refuses it ({error}); {REPLACE}") from error
-    if len(header.tensors) > MANY_TENSORS:
-        _release_freed_memory()
+        if is_crowded:
+            _release_freed_memory()
+        else:
+            objection = _ask_library(path)
+    # Our own checks speak first, since they name the tensor at fault.
+    if objection:
+        raise CheckpointError(f"{path}: safetensors refuses it ({objection}); {REPLACE}")
     return header
 
 
-def parse_header(read: Callable[[int, int], bytes], size: int, file: Path, place: str) -> Header:
-    """The header of a file of `size` bytes, which messages call `place`. `read` takes a start and a count."""
-    length = _header_length(read(0, min(size, len(LFS_POINTER))), size, place)
+def parse_header(read: Read, size: int, file: Path, place: str) -> Header:
+    """The header of a file of `size` bytes, which messages call `place`."""
+    length = _header_length(read, size, place)
     entries, metadata = _decode(read(LENGTH_BYTES, length), place)
     tensors = list(_locate(entries, LENGTH_BYTES + length, file, place))
     expected = tensors[-1].stop if tensors else LENGTH_BYTES + length
@@ -87,13 +95,37 @@ def too_many_tensors_error(place: Path | str) -> CheckpointError:
     return CheckpointError(f"{place}: has more tensors than the limit of {MAX_TENSORS:,}")
 
 
+def _is_crowded(read: Read, size: int, place: str) -> bool:
+    """Whether a header is long because of its many tensors, and so safe to hand over unchecked."""
+    length = _header_length(read, size, place)
+    if length < LONG_HEADER_BYTES:
+        return False
+    return length < _count_entries(read(LENGTH_BYTES, length), place) * USUAL_ENTRY_BYTES
+
+
+def _count_entries(text: bytes, place: str) -> int:
+    """A close guess, which is much cheaper than parsing."""
+    if (count := text.count(b'"data_offsets"')) > MAX_TENSORS:
+        raise too_many_tensors_error(place)
+    return count
+
+
+def _ask_library(path: Path) -> str | None:
+    try:
+        safetensors.safe_open(path, "numpy")
+    except safetensors.SafetensorError as error:
+        return str(error)
+    return None
+
+
 def _release_freed_memory() -> None:
-    """The library's check takes about 1 kB a tensor, which glibc would keep for the rest of the run."""
+    """glibc would keep it for the rest of the run."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
-def _header_length(opening: bytes, size: int, place: str) -> int:
+def _header_length(read: Read, size: int, place: str) -> int:
+    opening = read(0, min(size, len(LFS_POINTER)))
     if opening == LFS_POINTER.encode():
         raise lfs_pointer_error(place)
     if size < LENGTH_BYTES:
@@ -115,15 +147,14 @@ def _header_length(opening: bytes, size: int, place: str) -> int:
 
 
 def _decode(text: bytes, place: str) -> tuple[dict[str, Entry], dict[str, str]]:
-    # Counting is much cheaper than parsing.
-    if text.count(b'"data_offsets"') > MAX_TENSORS:
-        raise too_many_tensors_error(place)
+    _count_entries(text, place)
     subject, entries, decode_entry = "its header", {}, msgspec.json.Decoder(Entry).decode
     try:
         members = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         subject, raw_metadata = METADATA_KEY, bytes(members.pop(METADATA_KEY, b"null"))
         metadata = msgspec.json.decode(raw_metadata, type=dict[str, str] | None)
-        for subject, member in members.items():
+        for subject in list(members):
+            member = members.pop(subject)
             if len(member) > MAX_ENTRY_BYTES:
                 raise ValueError(f"its entry is longer than the limit of {MAX_ENTRY_BYTES:,} bytes")
             entries[subject] = decode_entry(member)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from quantize_cli.checkpoint.choosing import NUMBERED_SHARD, Choice, choose_in_folder, choose_named
+from quantize_cli.checkpoint.choosing import Choice, choose_in_folder, choose_named, count_shards
 from quantize_cli.checkpoint.documents import NO_SUCH_PATH, read_json
 from quantize_cli.checkpoint.failures import name_some, system_failures
 from quantize_cli.checkpoint.headers import too_many_tensors_error
@@ -93,14 +93,15 @@ def _open(store: Store, location: str, name: str | None, hub_name: str | None = 
 
 def _stands_alone(store: Store, name: str) -> bool:
     """Whether a file's neighbours are no part of it, as in a folder of downloads."""
-    shard = NUMBERED_SHARD.fullmatch(name)
-    if shard and int(shard[3]) > 1:
+    if name.lower().endswith(".json"):
+        return False
+    if (count := count_shards(store, name)) > 1:
         store.warnings.append(
-            f"{name} is one of {int(shard[3])} shards, and is taken on its own, without the config; "
+            f"{name} is one of {count} shards, and is taken on its own, without the config; "
             "give its folder for the whole model"
         )
         return True
-    return not name.lower().endswith(".json") and not (store.folder / CONFIG_NAME).exists()
+    return not (store.folder / CONFIG_NAME).exists()
 
 
 def _read_config(store: Store) -> dict[str, Any] | None:

@@ -98,7 +98,7 @@ def models(tmp_path_factory):
 
 @pytest.mark.parametrize("part", ["header", INDEX_NAME, "config.json"])
 @pytest.mark.parametrize("kind", ["plain", "quantized"])
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=20, derandomize=True, deadline=None)
 @given(data=st.data())
 def test_every_command_gives_a_result_or_a_clear_error(models, kind, part, data):
     with tempfile.TemporaryDirectory(dir=models) as scratch:

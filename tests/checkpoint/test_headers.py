@@ -123,6 +123,11 @@ def test_braces_in_names_are_not_taken_for_repeats(path):
     assert read_header(write_raw(path, {"{a}": entry()}, bytes(8))).tensors[0].name == "{a}"
 
 
-def test_what_only_the_library_objects_to_is_refused_too(path):
-    header = b'{"a": {"dtype": "I32", "dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}'
-    assert "safetensors refuses it" in refusal(write_raw(path, header, bytes(8)))
+@pytest.mark.parametrize("others", [0, 10_000])
+def test_the_library_checks_headers_of_any_length_but_our_errors_come_first(path, others):
+    header = {"a": entry()} | {f"empty{number}": entry(shape=[0], offsets=[0, 0]) for number in range(others)}
+    text = json.dumps(header).encode()
+    assert len(read_header(write_raw(path, text, bytes(8))).tensors) == others + 1
+    assert "truncated" in refusal(write_raw(path, text, bytes(7)))
+    two_dtypes = text.replace(b'"dtype"', b'"dtype": "I32", "dtype"', 1)
+    assert "safetensors refuses it" in refusal(write_raw(path, two_dtypes, bytes(8)))

@@ -64,8 +64,10 @@ def test_a_lone_file_does_not_inherit_its_neighbours(tmp_path):
     assert (list(model.tensors), model.config, model.side_files, model.left_out) == (["a"], None, {}, ())
 
 
-def test_one_shard_of_many_is_never_passed_off_as_the_model(sharded):
-    model = open_model(sharded / SHARDS[1])
+@pytest.mark.parametrize("name", [SHARDS[1], "layers-1.safetensors"])
+def test_one_shard_of_many_is_never_passed_off_as_the_model(sharded, name):
+    edit_index(sharded, c=name, d=name)
+    model = open_model((sharded / SHARDS[1]).rename(sharded / name))
     assert (list(model.tensors), model.config, model.side_files) == (["c", "d"], None, {})
     assert "one of 3 shards" in model.warnings[0]
 

@@ -22,20 +22,21 @@ def write_or_die(descriptor, data, position):
         os.kill(os.getpid(), signal.SIGKILL)
     return write(descriptor, data, position)
 
-os.pwrite = write_or_die
+patch("os.pwrite", write_or_die).start()
 """
 MISPLACE_FILES = """
 import pathlib
 open_path = pathlib.Path.open
-pathlib.Path.open = lambda path, *rest, **more: open_path(pathlib.Path(str(path).replace{!r}), *rest, **more)
+
+def open_elsewhere(path, *rest, **more):
+    return open_path(pathlib.Path(str(path).replace{!r}), *rest, **more)
+
+patch("pathlib.Path.open", open_elsewhere).start()
 """
 UNFIT_WORKERS = {
-    "another version": ("import quantize_cli.version as v; v.__version__ = '0.0.1'", "runs qz 0.0.1"),
-    "no qz": ("import sys; sys.modules['quantize_cli'] = None", "cannot import qz"),
-    "another Python": (
-        "import platform; platform.python_version_tuple = lambda: ('3', '8', '0')",
-        "runs Python 3.8",
-    ),
+    "another version": ("patch('quantize_cli.version.__version__', '0.0.1').start()", "runs qz 0.0.1"),
+    "no qz": ("patch.dict('sys.modules', {'quantize_cli.version': None}).start()", "cannot import qz"),
+    "another Python": ("patch('platform.python_version_tuple', lambda: '380').start()", "runs Python 3.8"),
     "no source": (MISPLACE_FILES.format(("/source/", "/absent/")), "cannot see {source}/model-"),
     "no output": (MISPLACE_FILES.format((".qz-", ".absent-")), "cannot see {source.parent}/.out.qz-"),
     "another source": (MISPLACE_FILES.format(("/source/", "/twin/")), "sees another file at {source}/model-"),
@@ -93,26 +94,37 @@ def test_validate_gives_the_local_verdict_on_a_good_and_a_damaged_output(cluster
         shard.write_bytes(shard.read_bytes()[:-64] + bytes(64))
 
 
-def test_the_output_is_the_same_when_a_worker_is_killed_halfway_through_a_shard(tmp_path, source):
-    (tmp_path / "cluster").mkdir()
+def test_the_output_is_the_same_when_a_worker_is_killed_halfway_through_a_shard(cluster, source):
     local = quantize(source, "local")
-    with running_cluster(tmp_path / "cluster", workers=1) as cluster:
-        (doomed,) = cluster.add_workers(preload=DIE_AFTER_SOME_WRITES)
-        assert quantize(source, "out", "--scheduler", cluster.address) == local
-        assert doomed.wait(60) == -signal.SIGKILL
+    with cluster.one_worker_patched(DIE_AFTER_SOME_WRITES) as worker:
+        output = quantize(source, "out", "--scheduler", cluster.address)
+        assert worker.wait(60) == -signal.SIGKILL
+    cluster.add_workers(1)
+    assert output == local
 
 
 @pytest.mark.parametrize("case", UNFIT_WORKERS)
 def test_one_unfit_worker_gives_a_clear_error_and_no_output(cluster, source, case):
     twin = write_llama(source.with_name("twin"), hidden=128, intermediate=256, layers=4, shards=3, seed=1)
-    preload, message = UNFIT_WORKERS[case]
-    (unfit,) = cluster.add_workers(preload=preload)
-    try:
+    code, message = UNFIT_WORKERS[case]
+    with cluster.one_worker_patched(code):
         status, stdout, stderr = run_qz(
             "quantize", source, "-o", source.with_name("out"), "--scheduler", cluster.address
         )
-    finally:
-        cluster.kill(unfit)
     assert (status, stdout) == (3, "")
     assert stderr.count("error: worker tcp://127.0.0.1:") == 1 and message.format(source=source) in stderr
     assert sorted(source.parent.iterdir()) == [source, twin]
+
+
+@pytest.mark.parametrize("case", ["another version", "no output"])
+def test_an_unfit_worker_that_joins_after_the_first_check_is_caught_by_its_task(
+    cluster, source, case, monkeypatch
+):
+    monkeypatch.setattr(cluster_runner.ClusterRunner, "_check_workers", lambda runner, files: 2)
+    code, message = UNFIT_WORKERS[case]
+    with cluster.one_worker_patched(code):
+        finished = run_qz(
+            "quantize", source, "-o", source.with_name("out"), *SHARDED, "--scheduler", cluster.address
+        )
+    assert finished.status == 3 and message.format(source=source) in finished.stderr
+    assert list(source.parent.iterdir()) == [source]

@@ -41,35 +41,29 @@ class Cluster:
         wait_until(lambda: announcement.exists() and announcement.read_text().rstrip().endswith("}"))
         self.address = json.loads(announcement.read_text())["address"]
 
-    def add_workers(self, count=1, preload=None):
-        """`preload` is Python code that each of them runs first."""
+    def add_workers(self, count=1):
         options = ["--no-nanny", "--nthreads", "1", "--local-directory", self.folder]
-        if preload:
-            script = self.folder / f"preload{len(self.processes)}.py"
-            # Dask imports a script twice.
-            script.write_text(
-                f"import sys\nif not hasattr(sys, 'preloaded'):\n    sys.preloaded = exec({preload!r}, {{}})"
-            )
-            options += ["--preload", script]
-        workers = [self._start("worker", self.address, *options) for _ in range(count)]
-        wait_until(lambda: {worker.pid for worker in workers} <= set(self.ask_workers(os.getpid).values()))
-        return workers
+        started = {self._start("worker", self.address, *options).pid for _ in range(count)}
+        with self._client() as client:
+            wait_until(lambda: started <= set(client.run(os.getpid, on_error="ignore").values()))
 
-    def ask_workers(self, function, *arguments):
-        with self.client() as client:
-            return client.run(function, *arguments, on_error="ignore")
+    @contextmanager
+    def one_worker_patched(self, code):
+        """Run `code`, which may start patches of unittest.mock, on one worker. Gives its process."""
+        with self._client() as client:
+            worker, process_id = min(client.run(os.getpid).items())
+            client.run(exec, f"from unittest.mock import patch\n{code}", {}, workers=[worker])
+            process = next(process for process in self.processes if process.pid == process_id)
+            try:
+                yield process
+            finally:
+                if process.poll() is None:
+                    client.run(exec, "from unittest.mock import patch; patch.stopall()", {}, workers=[worker])
 
-    def client(self):
+    def _client(self):
         from distributed import Client
 
         return Client(self.address, set_as_default=False, timeout=60)
-
-    def kill(self, worker):
-        """Return once the scheduler has noticed."""
-        with self.client() as client:
-            before = len(client.nthreads())
-            worker.send_signal(signal.SIGKILL)
-            wait_until(lambda: len(client.nthreads()) < before)
 
     def _start(self, *arguments):
         command = [sys.executable, "-m", "dask", *map(str, arguments), *LOCAL_ONLY]
