@@ -2,54 +2,80 @@
 
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from quantize_cli.checkpoint.failures import system_failures
 from quantize_cli.checkpoint.tensors import TensorInfo
 from quantize_cli.errors import CheckpointError
 
 MOST_OPEN_FILES = 4
+SMALL_WRITE_BYTES = 1 << 16
+GATHERED_BYTES = 1 << 19
 
 
 class OpenFiles:
-    """One thread's open files. It holds only a few, whatever the number of shards."""
+    """One thread's open files. It holds only a few, whatever the number of shards.
+
+    Every write takes its file's lock, so small ones that follow each other are gathered. They reach the
+    file by the time that the `with` block ends.
+    """
 
     def __init__(self) -> None:
         self._descriptors: dict[tuple[Path, int], int] = {}
+        self._gathered: dict[int, bytearray] = {}
+        """Runs of bytes for one file, by the position where each ends."""
+        self._gathered_file, self._gathered_size = Path(), 0
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        while self._descriptors:
-            self._close_oldest()
+    def __exit__(self, failure: object, *_: object) -> None:
+        try:
+            if failure is None:
+                self._flush()
+        finally:
+            while self._descriptors:
+                self._close_oldest()
 
-    def read(self, tensor: TensorInfo, offset: int, buffer: Any) -> None:
+    def read(self, tensor: TensorInfo, offset: int, buffer: memoryview) -> None:
         """Fill `buffer` with the tensor's bytes from `offset` on."""
-        remaining, position = _within(tensor, offset, buffer)
+        position = _position(tensor, offset, len(buffer))
         try:
             descriptor = self._open(tensor.file, os.O_RDONLY)
-            while remaining:
-                count = os.preadv(descriptor, [remaining], position)
+            while (count := os.preadv(descriptor, [buffer], position)) < len(buffer):
                 if count == 0:
-                    raise CheckpointError(
-                        f"{tensor.file} ends inside {tensor.name}: it was cut short during the run"
-                    )
-                remaining, position = remaining[count:], position + count
+                    cause = "it was cut short during the run"
+                    raise CheckpointError(f"{tensor.file} ends inside {tensor.name}: {cause}")
+                buffer, position = buffer[count:], position + count
         except OSError:
             with system_failures(tensor.file):
                 raise
 
-    def write(self, tensor: TensorInfo, offset: int, data: Any) -> None:
-        """Write into a file that exists, so that a late writer cannot bring back a discarded output."""
-        remaining, position = _within(tensor, offset, data)
+    def write(self, tensor: TensorInfo, offset: int, data: memoryview | bytes) -> None:
+        position, size = _position(tensor, offset, len(data)), len(data)
+        if size >= SMALL_WRITE_BYTES:
+            self._write(tensor.file, position, memoryview(data))
+        elif size:
+            if tensor.file is not self._gathered_file or self._gathered_size >= GATHERED_BYTES:
+                self._flush()
+            run = self._gathered.pop(position, None) or bytearray()
+            run += data
+            self._gathered[position + size] = run
+            self._gathered_file, self._gathered_size = tensor.file, self._gathered_size + size
+
+    def _flush(self) -> None:
+        for stop, run in self._gathered.items():
+            self._write(self._gathered_file, stop - len(run), memoryview(run))
+        self._gathered, self._gathered_size = {}, 0
+
+    def _write(self, path: Path, position: int, data: memoryview) -> None:
+        """The file must exist, so that a late writer cannot bring back an output that was discarded."""
         try:
-            descriptor = self._open(tensor.file, os.O_WRONLY)
-            while remaining:
-                count = os.pwrite(descriptor, remaining, position)
-                remaining, position = remaining[count:], position + count
+            descriptor = self._open(path, os.O_WRONLY)
+            while (count := os.pwrite(descriptor, data, position)) < len(data):
+                data, position = data[count:], position + count
         except OSError:
-            with system_failures(tensor.file):
+            with system_failures(path):
                 raise
 
     def _open(self, path: Path, mode: int) -> int:
@@ -62,13 +88,14 @@ class OpenFiles:
 
     def _close_oldest(self) -> None:
         oldest = next(iter(self._descriptors))
-        # A network file system may report a failed write only now.
-        with system_failures(oldest[0]):
+        try:
             os.close(self._descriptors.pop(oldest))
+        except OSError:  # A network file system may report a failed write only now.
+            with system_failures(oldest[0]):
+                raise
 
 
-def _within(tensor: TensorInfo, offset: int, buffer: Any) -> tuple[memoryview, int]:
-    view = memoryview(buffer).cast("B")
-    if offset < 0 or tensor.start + offset + len(view) > tensor.stop:
-        raise IndexError(f"{len(view)} bytes at {offset} do not lie within {tensor.name}")
-    return view, tensor.start + offset
+def _position(tensor: TensorInfo, offset: int, size: int) -> int:
+    if offset < 0 or tensor.start + offset + size > tensor.stop:
+        raise IndexError(f"{size} bytes at {offset} do not lie within {tensor.name}")
+    return tensor.start + offset

@@ -62,6 +62,10 @@ class Encoding:
     """The dense dtype that a loader rebuilds the weight in."""
     activations: Activations | None = None
 
+    def __hash__(self) -> int:
+        # Every tensor looks its encoding up several times, and hashing all the nested fields is slow.
+        return hash((self.scheme.element.name, self.scheme.block.columns))
+
     @property
     def packing(self) -> Packing:
         bits = self.scheme.element.bits

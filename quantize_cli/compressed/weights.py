@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+import msgspec
 
 from quantize_cli.checkpoint.tensors import TensorInfo
 from quantize_cli.compressed.encodings import Encoding, Part
 from quantize_cli.numerics.blocks import Shape
 
 
-@dataclass(frozen=True, slots=True)
-class Weight:
+class Weight(msgspec.Struct, frozen=True, gc=False):
     """One dense tensor, or the codes and scales that stand in for one."""
 
     name: str
@@ -30,4 +30,4 @@ class Weight:
     @property
     def size(self) -> int:
         """Stored bytes, scales and zero points included."""
-        return sum(part.size for part in self.parts.values())
+        return sum([part.stop - part.start for part in self.parts.values()])

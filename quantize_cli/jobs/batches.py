@@ -1,7 +1,8 @@
 """Gather steps into work items of a useful size, so that small tensors share their overhead."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
@@ -46,16 +47,17 @@ class Batch(Generic[Result]):
             return [step.run(files) for step in self.steps]
 
 
-def run_steps(runner: Runner, stage: str, groups: Iterable[Sequence[Step[Result]]]) -> list[list[Result]]:
+def run_steps(runner: Runner, stage: str, groups: Iterable[Sequence[Step[Result]]]) -> Iterator[list[Result]]:
     """Run each tensor's steps, and return their results in the same groups."""
     batches: list[Batch[Result]] = []
-    lengths = []
+    batch, lengths = None, []
     for steps in groups:
         lengths.append(len(steps))
         for step in steps:
-            if not batches or batches[-1].size >= BATCH_BYTES or batches[-1].shard != step.shard:
-                batches.append(Batch(step.shard, 0, []))
-            batches[-1].size += step.size
-            batches[-1].steps.append(step)
-    results = (result for batch in runner.run(stage, batches) for result in batch)
-    return [[next(results) for _ in range(length)] for length in lengths]
+            # Records of one file share its path, and comparing paths is slow.
+            if batch is None or batch.size >= BATCH_BYTES or batch.shard is not step.shard:
+                batches.append(batch := Batch(step.shard, 0, []))
+            batch.size += step.size
+            batch.steps.append(step)
+    results = chain.from_iterable(runner.run(stage, batches))
+    return (list(islice(results, length)) for length in lengths)

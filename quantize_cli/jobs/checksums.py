@@ -1,9 +1,11 @@
 """Checksums that threads and machines can compute in pieces."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
+import msgspec
 import xxhash
 
 from quantize_cli.checkpoint.ranges import OpenFiles
@@ -13,31 +15,36 @@ from quantize_cli.jobs.readers import read_bytes
 from quantize_cli.jobs.runners import Runner
 from quantize_cli.numerics.deviation import Deviation
 
+DIGEST_BYTES = 8
 CHUNK_BYTES = 1 << 19
 PIECE_BYTES = 1 << 23
 """For tensors that are copied. A quantized tensor's pieces are its bands."""
 
 
-@dataclass(frozen=True, slots=True)
-class Checksum:
-    """XXH3-64 over the big-endian XXH3-64 digests of consecutive pieces, of which the last may be short."""
+class Receipt(msgspec.Struct, frozen=True, gc=False):
+    """What writing a weight, or one band of it, gave. There is one for each weight, so it is kept small.
 
-    piece_bytes: int
-    digest: str
+    It covers first the source's values as they were read (along the scheme's axis, and decoded if the
+    source is quantized), and then each stored tensor.
+    """
 
-
-@dataclass(frozen=True, slots=True)
-class Receipt:
-    """What writing one weight gave."""
-
-    source_checksum: Checksum
-    """Over the values as they were read: along the scheme's axis, and decoded if the source is quantized."""
-    checksums: Mapping[str, Checksum]
+    piece_bytes: tuple[int, ...]
+    digests: bytes
     deviation: Deviation | None
 
+    def digest(self, index: int) -> bytes:
+        return self.digests[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES]
 
-def joined_digest(piece_digests: Iterable[bytes]) -> str:
-    return xxhash.xxh3_64_hexdigest(b"".join(piece_digests))
+
+@lru_cache(maxsize=256)
+def shared(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """One object for equal tuples."""
+    return sizes
+
+
+def joined_digest(piece_digests: Iterable[bytes]) -> bytes:
+    """A checksum is XXH3-64 over the big-endian XXH3-64 digests of consecutive pieces."""
+    return xxhash.xxh3_64_digest(b"".join(piece_digests))
 
 
 def spans(total: int, length: int, start: int = 0) -> list[tuple[int, int]]:
@@ -73,4 +80,4 @@ class _HashPiece:
 def checksum_tensors(runner: Runner, wanted: Sequence[tuple[TensorInfo, int]]) -> list[str]:
     """Each tensor's digest, with pieces of the size beside it."""
     groups = ([_HashPiece(tensor, *span) for span in spans(tensor.size, piece)] for tensor, piece in wanted)
-    return [joined_digest(digests) for digests in run_steps(runner, "checksums", groups)]
+    return [joined_digest(digests).hex() for digests in run_steps(runner, "checksums", groups)]

@@ -13,9 +13,9 @@ from quantize_cli.checkpoint.ranges import OpenFiles
 from quantize_cli.checkpoint.tensors import TensorInfo, byte_size
 from quantize_cli.compressed.encodings import DENSE_ELEMENTS
 from quantize_cli.compressed.weights import Weight
+from quantize_cli.jobs.bands import band_spans
 from quantize_cli.jobs.batches import Step, run_steps
 from quantize_cli.jobs.checksums import CHUNK_BYTES, PIECE_BYTES, joined_digest, spans
-from quantize_cli.jobs.encoding import band_spans
 from quantize_cli.jobs.readers import open_dense_bytes, open_reader
 from quantize_cli.jobs.runners import Runner
 from quantize_cli.numerics.comparison import Comparer, rounding_bound
@@ -81,7 +81,7 @@ def _comparison(pair: Pair, pieces: Sequence[_Compared]) -> Comparison:
     return Comparison(
         deviation,
         encoding is None and all(piece.identical for piece in pieces),
-        joined_digest([piece.source_digest for piece in pieces]),
+        joined_digest([piece.source_digest for piece in pieces]).hex(),
         rounding_bound(encoding.scheme, deviation, squared_peaks) if encoding else 0.0,
     )
 

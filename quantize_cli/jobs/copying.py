@@ -38,5 +38,5 @@ class CopyPiece(msgspec.Struct, frozen=True, gc=False):
         for start, stop in spans(self.stop, CHUNK_BYTES, self.start):
             data = read(start, stop)
             digest.update(data.data)
-            files.write(self.target, start, data)
+            files.write(self.target, start, data.data)
         return digest.digest()

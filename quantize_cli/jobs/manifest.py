@@ -18,7 +18,7 @@ from quantize_cli.checkpoint.limits import MAX_HEADER_BYTES, MAX_JSON_BYTES
 from quantize_cli.checkpoint.model import MANIFEST_NAME, Model
 from quantize_cli.compressed.contents import UnsupportedFormatError
 from quantize_cli.errors import CheckpointError
-from quantize_cli.jobs.checksums import Receipt
+from quantize_cli.jobs.checksums import DIGEST_BYTES, Receipt
 from quantize_cli.jobs.model_card import is_card
 from quantize_cli.jobs.origin import record_origin
 from quantize_cli.jobs.results import ErrorFigures
@@ -138,7 +138,7 @@ def write_manifest(
             layouts.found,
         )
         entries = (
-            _make_entry(decision.source.name, number, layouts.found[number], receipt)
+            _make_entry(decision.source.name, number, receipt)
             for decision, number, receipt in zip(plan.decisions, numbers, receipts, strict=True)
         )
         digest = xxhash.xxh3_64()
@@ -197,27 +197,21 @@ class _Layouts:
         self._numbers: dict[tuple[object, ...], int] = {}
 
     def number(self, decision: Decision, receipt: Receipt) -> int:
-        source, source_piece_bytes = decision.source, receipt.source_checksum.piece_bytes
-        pieces = [checksum.piece_bytes for checksum in receipt.checksums.values()]
-        key = (decision.encoding, source.dtype, source.shape, source_piece_bytes, *pieces)
+        source = decision.source
+        key = (decision.encoding, source.dtype, source.shape, receipt.piece_bytes)
         number = self._numbers.setdefault(key, len(self.found))
         if number == len(self.found):
             tensors = tuple(
-                TensorRecord(
-                    spec.name[len(source.name) :],
-                    spec.dtype,
-                    spec.shape,
-                    receipt.checksums[spec.name].piece_bytes,
-                )
-                for spec in decision.outputs.values()
+                TensorRecord(spec.name[len(source.name) :], spec.dtype, spec.shape, piece_bytes)
+                for spec, piece_bytes in zip(decision.outputs.values(), receipt.piece_bytes[1:], strict=True)
             )
             scheme = str(decision.encoding.scheme) if decision.encoding else None
-            self.found.append(Layout(scheme, source.dtype, source.shape, source_piece_bytes, tensors))
+            self.found.append(Layout(scheme, source.dtype, source.shape, receipt.piece_bytes[0], tensors))
         return number
 
 
-def _make_entry(name: str, number: int, layout: Layout, receipt: Receipt) -> Entry:
-    checksums = tuple(receipt.checksums[name + tensor.suffix].digest for tensor in layout.tensors)
+def _make_entry(name: str, number: int, receipt: Receipt) -> Entry:
+    source_checksum, *checksums = receipt.digests.hex(" ", DIGEST_BYTES).split()
     error = None
     if (deviation := receipt.deviation) is not None:
         error = (
@@ -225,7 +219,7 @@ def _make_entry(name: str, number: int, layout: Layout, receipt: Receipt) -> Ent
             _short(deviation.mean_abs_error),
             _short(deviation.relative_error),
         )
-    return Entry(name, number, receipt.source_checksum.digest, checksums, error)
+    return Entry(name, number, source_checksum, tuple(checksums), error)
 
 
 def _short(figure: float) -> float:

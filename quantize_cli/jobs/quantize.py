@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from quantize_cli.checkpoint.model import CONFIG_NAME, Model
 from quantize_cli.checkpoint.opening import open_model
 from quantize_cli.checkpoint.publishing import check_output, staged_output
 from quantize_cli.checkpoint.side_files import copy_side_files
+from quantize_cli.checkpoint.tensors import Shape, byte_size
 from quantize_cli.compressed.declaration import find_settings
-from quantize_cli.compressed.encodings import stored_suffixes
+from quantize_cli.compressed.encodings import Encoding, stored_suffixes
 from quantize_cli.compressed.weights import Weight
 from quantize_cli.jobs.manifest import write_manifest
 from quantize_cli.jobs.model_card import write_model_card
@@ -74,12 +76,11 @@ def quantize_checkpoint(
             write_json(folder / CONFIG_NAME, plan.config)
             write_model_card(folder, job.model, plan)
             places = create_shards(layout, folder)
-            del layout  # With very many tensors, headers and places are a large share of peak memory.
+            del layout  # With very many tensors, the headers are a large share of peak memory.
             tasks = [(decision.source, decision.encoding) for decision in plan.decisions]
             receipts = write_weights(
                 runner, "quantize", tasks, places, plan.method, plan.shared_global_scales
             )
-            del places
             write_manifest(folder, target, job.model, plan, receipts)
             return job.result(plan, str(target), size, shards, [receipt.deviation for receipt in receipts])
 
@@ -144,13 +145,12 @@ class _Job:
 
 def _planned_tensor(decision: Decision, deviation: Deviation | None) -> PlannedTensor:
     source, encoding = decision.source, decision.encoding
-    outputs = stored_suffixes(source.shape, encoding) if encoding else decision.outputs
-    size = sum(spec.size for spec in outputs.values())
+    scheme, activations, size = _describe(source.dtype, source.shape, encoding)
     return PlannedTensor(
         name=source.name,
         shape=source.shape,
-        scheme=str(encoding.scheme) if encoding else None,
-        activations=encoding.activations.value if encoding and encoding.activations else None,
+        scheme=scheme,
+        activations=activations,
         reason=decision.reason,
         decided_by=decision.decided_by,
         source_bytes=source.size,
@@ -158,6 +158,15 @@ def _planned_tensor(decision: Decision, deviation: Deviation | None) -> PlannedT
         bits_per_weight=_bits(size, source.count),
         error=ErrorFigures.of(deviation) if deviation else None,
     )
+
+
+@lru_cache(maxsize=1024)
+def _describe(dtype: str, shape: Shape, encoding: Encoding | None) -> tuple[str | None, str | None, int]:
+    """The scheme, the activations and the stored size."""
+    if encoding is None:
+        return None, None, byte_size(dtype, shape)
+    size = sum(spec.size for spec in stored_suffixes(shape, encoding).values())
+    return str(encoding.scheme), encoding.activations and encoding.activations.value, size
 
 
 def _bits(size: int, count: int) -> float:

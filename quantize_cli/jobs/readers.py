@@ -41,7 +41,7 @@ def buffer(role: str, size: int) -> Bytes:
 def read_bytes(files: OpenFiles, tensor: TensorInfo, role: str, start: int, stop: int) -> Bytes:
     stop_if_asked()
     data = buffer(role, stop - start)
-    files.read(tensor, start, data)
+    files.read(tensor, start, data.data)
     return data
 
 

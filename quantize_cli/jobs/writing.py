@@ -1,16 +1,17 @@
 """Turn decisions into steps, run them, and gather what each weight gave."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from quantize_cli.checkpoint.tensors import TensorInfo
 from quantize_cli.compressed.encodings import DENSE_ELEMENTS, Encoding, Format, stored_suffixes
 from quantize_cli.compressed.weights import Weight
 from quantize_cli.errors import InvalidValueError
+from quantize_cli.jobs.bands import band_spans
 from quantize_cli.jobs.batches import Step, run_steps
-from quantize_cli.jobs.checksums import PIECE_BYTES, Checksum, Receipt, joined_digest, spans
+from quantize_cli.jobs.checksums import PIECE_BYTES, Receipt, joined_digest, shared, spans
 from quantize_cli.jobs.copying import CopyPiece
-from quantize_cli.jobs.encoding import EncodeBand, EncodedBand, FindPeak, Piece, band_spans
+from quantize_cli.jobs.encoding import EncodeBand, FindPeak
 from quantize_cli.jobs.runners import Runner
 from quantize_cli.numerics.deviation import Deviation
 from quantize_cli.numerics.encoder import global_scale_for
@@ -24,28 +25,32 @@ def write_weights(
     runner: Runner,
     stage: str,
     tasks: Sequence[Task],
-    places: Mapping[str, TensorInfo],
+    places: dict[str, TensorInfo],
     method: Method = "minmax",
     shared_global_scales: Iterable[Sequence[str]] = (),
 ) -> list[Receipt]:
-    """Fill the tensors at `places`."""
+    """Fill the tensors at `places`, which is emptied so that their records do not outlive the work."""
     global_scales = _global_scales(runner, tasks, shared_global_scales)
 
     def steps(weight: Weight, encoding: Encoding | None) -> Sequence[Step[Any]]:
         if encoding is None:
-            target = places[weight.name]
+            target = places.pop(weight.name)
             return [CopyPiece(weight, target, *span) for span in spans(target.size, PIECE_BYTES)]
         suffixes = stored_suffixes(weight.shape, encoding)
-        targets = {part: places[weight.name + spec.name] for part, spec in suffixes.items()}
+        targets = tuple([places.pop(weight.name + spec.name) for spec in suffixes.values()])
         global_scale = global_scales.get(weight.name, 1.0)
         return [
             EncodeBand(weight, encoding, *span, method, global_scale, targets)
             for span in band_spans(weight, encoding)
         ]
 
-    results = run_steps(runner, stage, (steps(*task) for task in tasks))
+    def all_steps() -> Iterator[Sequence[Step[Any]]]:
+        yield from (steps(*task) for task in tasks)
+        places.clear()
+
+    results = run_steps(runner, stage, all_steps())
     return [
-        _copy_receipt(weight, pieces) if encoding is None else _encoding_receipt(weight, encoding, pieces)
+        _copy_receipt(pieces) if encoding is None else _encoding_receipt(weight, encoding, pieces)
         for (weight, encoding), pieces in zip(tasks, results, strict=True)
     ]
 
@@ -56,18 +61,16 @@ def measure_sqnr(runner: Runner, trials: Sequence[tuple[Weight, Scheme]], method
     global_scales = _global_scales(runner, tasks, ())
     groups = (
         [
-            EncodeBand(weight, encoding, *span, method, global_scales.get(weight.name, 1.0), None)
+            EncodeBand(weight, encoding, *span, method, global_scales.get(weight.name, 1.0), ())
             for span in band_spans(weight, encoding)
         ]
         for weight, encoding in tasks
     )
     results = run_steps(runner, "measure", groups)
-    return [Deviation.total(band.deviation for band in bands).sqnr_db for bands in results]
+    return [_total_deviation(bands).sqnr_db for bands in results]
 
 
-def _global_scales(
-    runner: Runner, tasks: Sequence[Task], shared: Iterable[Sequence[str]]
-) -> dict[str, float]:
+def _global_scales(runner: Runner, tasks: Sequence[Task], fused: Iterable[Sequence[str]]) -> dict[str, float]:
     """A pass of its own, since the weights that share a global scale may lie in different shards."""
     wanted = [
         (weight, encoding) for weight, encoding in tasks if encoding and encoding.scheme.has_global_scale
@@ -77,29 +80,29 @@ def _global_scales(
     groups = ([FindPeak(*task, *span) for span in band_spans(*task)] for task in wanted)
     results = run_steps(runner, "find peaks", groups)
     peaks = {weight.name: max(found) for (weight, _), found in zip(wanted, results, strict=True)}
-    for names in shared:
+    for names in fused:
         peaks |= dict.fromkeys(names, max(peaks[name] for name in names))
     return {weight.name: global_scale_for(peaks[weight.name], encoding.scheme) for weight, encoding in wanted}
 
 
-def _copy_receipt(weight: Weight, digests: Sequence[bytes]) -> Receipt:
-    checksum = Checksum(PIECE_BYTES, joined_digest(digests))
-    return Receipt(checksum, {weight.name: checksum}, None)
+def _copy_receipt(digests: Sequence[bytes]) -> Receipt:
+    return Receipt(shared((PIECE_BYTES, PIECE_BYTES)), joined_digest(digests) * 2, None)
 
 
-def _encoding_receipt(weight: Weight, encoding: Encoding, bands: Sequence[EncodedBand]) -> Receipt:
-    deviation = Deviation.total(band.deviation for band in bands)
+def _encoding_receipt(weight: Weight, encoding: Encoding, bands: Sequence[Receipt]) -> Receipt:
+    deviation = _total_deviation(bands)
     if deviation.peak + deviation.max_abs_error > DENSE_ELEMENTS[encoding.dtype].largest:
         raise InvalidValueError(
             f"{weight.name} holds values up to {deviation.peak:g}, which could overflow {encoding.dtype} "
             "once they are rounded and rebuilt; keep it with --ignore"
         )
-    checksums = {
-        weight.name + spec.name: _checksum([band.written[part] for band in bands if part in band.written])
-        for part, spec in stored_suffixes(weight.shape, encoding).items()
-    }
-    return Receipt(_checksum([band.source for band in bands]), checksums, deviation)
+    # A tensor such as the shape is written by the first band alone.
+    digests = [
+        joined_digest([band.digest(index) for band in bands if band.piece_bytes[index]])
+        for index in range(len(bands[0].piece_bytes))
+    ]
+    return Receipt(bands[0].piece_bytes, b"".join(digests), deviation)
 
 
-def _checksum(pieces: Sequence[Piece]) -> Checksum:
-    return Checksum(pieces[0].size, joined_digest([piece.digest for piece in pieces]))
+def _total_deviation(bands: Sequence[Receipt]) -> Deviation:
+    return Deviation.total([band.deviation for band in bands if band.deviation])
