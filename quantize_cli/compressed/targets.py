@@ -5,7 +5,7 @@ Each names the shortest tail that tells its modules from the rest, so any prefix
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from quantize_cli.compressed.architectures import Renames
@@ -47,11 +47,14 @@ class Modules(Generic[Label]):
     def __init__(self, names: Mapping[str, Mapping[Label, Sequence[str]]]) -> None:
         """`names` is by template, then by label. Only the numbers are taken from each name."""
         self._names = names
-        self._by_last_part: dict[str, list[tuple[Tail, str]]] = defaultdict(list)
-        for template in names:
+        self._sharing: dict[Tail, list[str]] = defaultdict(list)
+        self._labels: dict[Tail, set[Label]] = defaultdict(set)
+        for template, labels in names.items():
             parts = _parts(template)
-            self._by_last_part[parts[-1]].append((parts, template))
-        self._labels: dict[Tail, dict[Numbers, set[Label]]] = {}
+            for start in range(len(parts)):
+                self._sharing[parts[start:]].append(template)
+                self._labels[parts[start:]].update(labels)
+        self._numbers: dict[tuple[str, Label, int], set[Numbers]] = {}
 
     def patterns(self, label: Label, templates: Iterable[str], keep_word: str | None = None) -> list[str]:
         """Patterns that match the modules of `templates` that have `label`, and none with another.
@@ -59,60 +62,67 @@ class Modules(Generic[Label]):
         A pattern spells out `keep_word` where the name has it.
         """
         leaves: dict[str, set[str]] = defaultdict(set)
-        for template in templates:
-            for *parents, leaf in self._shortest(template, label, keep_word):
-                anchored = parents[:1] == [re.escape(_START)]
+        for tail in {self._shortest_tail(template, label, keep_word) for template in templates}:
+            for numbers in self._number_patterns(tail, label):
+                *parents, leaf = _spell(tail, numbers)
+                anchored = tail[0] == _START
                 prefix = "re:" if anchored else ANY_PREFIX
                 leaves[prefix + "".join(rf"{part}\." for part in parents[anchored:])].add(leaf)
         return sorted(f"{prefix}{_either(sorted(ends))}$" for prefix, ends in leaves.items())
 
-    def _shortest(self, template: str, label: Label, keep_word: str | None) -> Iterator[list[str]]:
+    def _shortest_tail(self, template: str, label: Label, keep_word: str | None) -> Tail:
         parts = _parts(template)
         last_start = parts.index(keep_word) if keep_word in parts else len(parts) - 1
-        for start in range(last_start, -1, -1):
+        for start in range(last_start, 0, -1):
             tail = parts[start:]
-            if tail[0] == INDEX:
-                continue
-            if all(self._names[other].keys() == {label} for other in self._sharing(tail)):
-                return iter([_spell(tail, [r"\d+"] * tail.count(INDEX))])
-            if start == 0 or self._tells_apart(tail, template, label):
-                break
-        labels = self._labels_by_numbers(tail)
-        chosen = {numbers for numbers, found in labels.items() if found == {label}}
-        return (_spell(tail, choices) for choices in _cover(chosen, set(labels)))
+            if tail[0] != INDEX and (
+                len(self._labels[tail]) == 1 or self._tells_apart(tail, template, label)
+            ):
+                return tail
+        return parts
 
-    def _sharing(self, tail: Tail) -> list[str]:
-        return [template for parts, template in self._by_last_part[tail[-1]] if parts[-len(tail) :] == tail]
+    def _number_patterns(self, tail: Tail, label: Label) -> list[list[str]]:
+        if len(self._labels[tail]) == 1:
+            return [[r"\d+"] * tail.count(INDEX)]
+        others = set[Numbers]().union(*(self._in_tail(tail, other) for other in self._labels[tail] - {label}))
+        own = self._in_tail(tail, label)
+        return _cover(own - others, own | others)
 
     def _tells_apart(self, tail: Tail, template: str, label: Label) -> bool:
         if INDEX not in tail:
             return False
-        labels, count = self._labels_by_numbers(tail), tail.count(INDEX)
-        return all(len(labels[_last_numbers(name, count)]) == 1 for name in self._names[template][label])
+        own = self._last_numbers(template, label, tail.count(INDEX))
+        return all(own.isdisjoint(self._in_tail(tail, other)) for other in self._labels[tail] - {label})
 
-    def _labels_by_numbers(self, tail: Tail) -> dict[Numbers, set[Label]]:
-        if tail not in self._labels:
-            labels = self._labels[tail] = defaultdict(set)
-            count = tail.count(INDEX)
-            for template in self._sharing(tail):
-                for label, names in self._names[template].items():
-                    for name in names:
-                        labels[_last_numbers(name, count)].add(label)
-        return self._labels[tail]
+    def _in_tail(self, tail: Tail, label: Label) -> set[Numbers]:
+        """The numbers that `tail` has in the names with `label`."""
+        count = tail.count(INDEX)
+        return set[Numbers]().union(
+            *(self._last_numbers(template, label, count) for template in self._sharing[tail])
+        )
+
+    def _last_numbers(self, template: str, label: Label, count: int) -> set[Numbers]:
+        total = template.count(INDEX)
+        if (key := (template, label, count)) not in self._numbers:
+            if count == total:
+                names = self._names[template].get(label, ())
+                self._numbers[key] = {tuple(_NUMBER.findall(name)) for name in names}
+            else:
+                whole = self._last_numbers(template, label, total)
+                self._numbers[key] = {numbers[total - count :] for numbers in whole}
+        return self._numbers[key]
 
 
 def _parts(template: str) -> Tail:
     return (_START, *template.split("."))
 
 
-def _last_numbers(name: str, count: int) -> Numbers:
-    return tuple(_NUMBER.findall(name)[-count:]) if count else ()
-
-
 def _cover(chosen: set[Numbers], known: set[Numbers]) -> list[list[str]]:
     """For each pattern, the regex for each number, so that of `known` they match just `chosen`."""
-    if not chosen or () in chosen:
-        return [[]] if chosen else []
+    if not chosen:
+        return []
+    if len(chosen) == len(known):
+        return [[r"\d+"] * len(next(iter(chosen)))]
     chosen_rest, known_rest = _by_first(chosen), _by_first(known)
     firsts: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for first in sorted(chosen_rest, key=lambda number: (len(number), number)):

@@ -49,14 +49,11 @@ class Outline:
     """The embeddings and heads that share one weight."""
     absent_heads: tuple[str, ...]
     """The usual names of a head that the file lacks."""
+    main_architecture: Architecture
+    tower_architecture: Architecture
 
     def architecture(self, kind: Kind) -> Architecture:
-        """A tower brings its own limits, where they are tighter than the model's."""
-        whole = architecture_of(self.config)
-        parts = text_configs(self.config)
-        if kind.region is Region.TOWER:
-            parts = [(self.config or {}).get(key, {}) for key in _TOWER_CONFIGS]
-        return next((part for part in map(architecture_of, parts) if not part.packs), whole)
+        return self.tower_architecture if kind.region is Region.TOWER else self.main_architecture
 
     def use(self, kind: Kind, encoding: Encoding) -> Use:
         rows, columns = kind.shape
@@ -74,9 +71,14 @@ def outline_model(weights: Sequence[Weight], config: Mapping[str, Any] | None) -
     tokens, heads = _vocabulary_layers(kinds, setting(config, "vocab_size"))
     # Configs may leave the setting out, and a tied head is normally left out of the file.
     stated = [part["tie_word_embeddings"] for part in text_configs(config) if "tie_word_embeddings" in part]
-    is_tied = any(stated) if stated else not heads
+    # With the head in the file, the outermost config has the last word.
+    is_tied = (stated[-1] if heads else any(stated)) if stated else not heads
     absent = _usual_heads(config, kinds) if tokens and not heads else ()
-    return Outline(layers, config, frozenset([*tokens, *heads] if is_tied else []), absent)
+    tied = frozenset([*tokens, *heads] if is_tied else [])
+    towers = [(config or {}).get(key) for key in _TOWER_CONFIGS]
+    return Outline(
+        layers, config, tied, absent, _tightest(config, text_configs(config)), _tightest(config, towers)
+    )
 
 
 def fused_sets(layers: Iterable[Layer]) -> dict[FusedSet, list[Layer]]:
@@ -98,6 +100,11 @@ def _classify(weights: Sequence[Weight], classifier: Classifier) -> list[Layer]:
         Layer(weight.name.removesuffix(".weight"), kind(weight.name, weight.shape, weight.dtype), weight)
         for weight in weights
     ]
+
+
+def _tightest(config: object, parts: Iterable[object]) -> Architecture:
+    """A part of a model brings its own limits, such as a SigLIP tower inside a LLaVA."""
+    return next((part for part in map(architecture_of, parts) if not part.packs), architecture_of(config))
 
 
 def _vocabulary_layers(kinds: set[Kind], stated_size: int | None) -> tuple[list[Kind], list[Kind]]:

@@ -120,7 +120,8 @@ def _mixed_experts(draft: Draft) -> Iterator[Objection]:
         e is None or e.format == Format.FLOAT for e in encodings
     ):
         encodings.discard(None)
-    if len(encodings) > 1:
+    # On qz's own layout transformers stops before it comes to the experts.
+    if len(encodings) > 1 and not any(e and e.format == Format.QZ for e in encodings):
         quantized = [layer for layers in blocks for layer in layers if draft.choices[layer].encoding]
         yield Objection(quantized, transformers_rules.MIXED_EXPERTS, silent=True)
 

@@ -6,12 +6,14 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from quantize_cli.compressed.matching import compile_pattern
 from quantize_cli.compressed.targets import template_of
 from quantize_cli.errors import CheckpointError, PolicyError
 
 LONGEST_PATTERN = 10_000
+_MOST_COMPARED = 5000
 _WILDCARD = re.compile(r"[*?\[]|\Z")
 _SYNTAX = re.compile(r"^re:|\.[*+]|[*?^$\\]")
 
@@ -54,7 +56,7 @@ class Pattern:
         for name in names:
             examples.setdefault(template_of(name), name)
         runs: dict[str, str] = {}
-        for name in examples.values():
+        for name in islice(examples.values(), _MOST_COMPARED):
             parts = name.split(".")
             for stop in range(min(part_count, len(parts)), len(parts) + 1):
                 runs.setdefault(".".join(parts[:stop][-part_count:]).lower(), ".".join(parts[:stop]))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from quantize_cli.checkpoint.failures import system_failures
 from quantize_cli.errors import PolicyError
 
 LARGEST_POLICY = 1 << 20
@@ -32,7 +33,8 @@ class Table:
 
 def read_policy_file(path: Path) -> tuple[Table, list[Table]]:
     """The top-level table and the rules."""
-    text = _read_text(path)
+    with system_failures(path):
+        text = _read_text(path)
     if _LONG_KEY.search(text):
         raise PolicyError(f"{path}: a key has over 32 dotted parts; a policy's keys are single words")
     try:
@@ -42,6 +44,8 @@ def read_policy_file(path: Path) -> tuple[Table, list[Table]]:
         raise PolicyError(f"{path} is not valid TOML: {error}") from None
     except RecursionError:
         raise PolicyError(f"{path} is nested too deeply; a policy holds only flat lists") from None
+    if not top:
+        raise PolicyError(f"{path} holds no settings; add some, or drop --policy to take the defaults")
     rules = top.pop("rule", [])
     if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
         raise PolicyError(f"{path}, 'rule': start each rule with [[rule]], in double brackets")

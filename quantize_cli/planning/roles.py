@@ -89,20 +89,24 @@ class _Tensor(NamedTuple):
     def is_matrix(self) -> bool:
         return self.is_weight and len(self.shape) == 2
 
+    @property
+    def is_convolution(self) -> bool:
+        return self.is_weight and len(self.shape) > 2
+
 
 _ROLES: tuple[tuple[Role, Callable[[_Tensor], object]], ...] = (
     (Role.BIAS, lambda t: not t.is_weight and _BIAS.search(t.leaf)),
     (Role.NORM, lambda t: _NORM.search(t.leaf)),
     (Role.VECTOR, lambda t: len(t.shape) < 2),
     (Role.EXPERT, lambda t: t.is_matrix and _EXPERT.search(t.template)),
-    (Role.EMBEDDING, lambda t: _EMBEDDING.search(t.leaf) and (t.is_matrix or not t.is_weight)),
+    (Role.EMBEDDING, lambda t: _EMBEDDING.search(t.leaf) and t.leaf not in HEADS and not t.is_convolution),
     (Role.ROUTER, lambda t: len(t.shape) == 2 and any(map(_ROUTER.search, t.parts))),
     (Role.CONV1D, lambda t: t.is_matrix and t.has_conv1d and t.leaf in _CONV1D_LEAVES),
     # Some embeddings have names that give nothing away, such as CTRL's `w`.
     (Role.EMBEDDING, lambda t: t.is_matrix and t.shape[0] == t.vocabulary and _is_loose(t.parts)),
     (Role.LINEAR, lambda t: t.is_matrix),
     (Role.FUSED_EXPERTS, lambda t: len(t.shape) == 3 and _FUSED_EXPERTS.search(t.template)),
-    (Role.CONVOLUTION, lambda t: t.is_weight),
+    (Role.CONVOLUTION, lambda t: t.is_convolution),
     (Role.CONSTANT, lambda t: _CONSTANT.search(t.leaf) or sum(size > 1 for size in t.shape) < 2),
     (Role.PARAMETER, lambda t: True),
 )

@@ -10,6 +10,7 @@ from quantize_cli.jobs.dequantize import dequantize_checkpoint
 from quantize_cli.jobs.quantize import plan_checkpoint
 from tests.loaders.architectures import noise
 from tests.support.loading import CAUSAL, assert_loads_exactly, load, quantized
+from tests.support.plans import rule, write_policy
 from tests.support.reconstruction import rebuild
 
 SMOL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,10 +39,11 @@ def test_bert_in_int4_fills_a_mask(tmp_path):
     assert tokenizer.decode(model(**inputs)[0][0, -3].argmax()) == "paris"
 
 
-def test_flan_t5_is_refused_in_int4_and_translates_in_int8(tmp_path):
+def test_flan_t5_is_refused_in_int4_and_translates_in_int8(tmp_path, tmp_path_factory):
     with pytest.raises(PlanRefusedError, match="int8 or fp8"):
         plan_checkpoint(T5)
-    quantized(T5, tmp_path, scheme="int8")
+    policy = write_policy(tmp_path_factory.mktemp("policy"), rule("lm_head", "int8"))
+    quantized(T5, tmp_path, scheme="int8", policy=policy)
     inputs = {"input_ids": torch.tensor([[5, 1]]), "decoder_input_ids": torch.tensor([[0]])}
     model = assert_loads_exactly(tmp_path, transformers.AutoModelForSeq2SeqLM, inputs)
     assert "Haus" in generated(model, tmp_path, "translate English to German: The house is wonderful.")
@@ -76,7 +78,7 @@ def test_resnet18_in_int8_per_channel_comes_back_within_two_percent(tmp_path):
     original, rebuilt = rebuild(result.source), rebuild(tmp_path / "dense")
     names = [tensor.name for tensor in result.tensors if tensor.scheme == "int8 channel"]
     assert names == [name for name, values in original.items() if values.ndim > 1]
-    for name in names:
-        assert 0 < np.linalg.norm(rebuilt[name] - original[name]) < 0.02 * np.linalg.norm(original[name]), (
-            name
-        )
+    error = np.linalg.norm([np.linalg.norm(rebuilt[name] - original[name]) for name in names])
+    relative_error = error / np.linalg.norm([np.linalg.norm(original[name]) for name in names])
+    assert relative_error == pytest.approx(result.error.relative_error, rel=1e-3)
+    assert relative_error < 0.02

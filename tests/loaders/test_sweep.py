@@ -47,6 +47,8 @@ def patchwork(source, folder):
     names = [tensor.name.removesuffix(".weight") for tensor in tensors if tensor.scheme]
     turns = {name: zlib.crc32(name.encode()) % 3 for name in names if ".experts." not in name}
     parts = [[name for name, turn in turns.items() if turn == wanted] for wanted in (0, 1)]
+    heads = (re.fullmatch(r"(.*\b(lm_head|embed_out))\.weight", tensor.name) for tensor in tensors)
+    parts[1] += [head[1] for head in heads if head]
     rules = [rule(part, scheme) for part, scheme in zip(parts, ("keep", "int8"), strict=True) if part]
     return write_policy(folder, "scheme = 'fp8'", *rules)
 

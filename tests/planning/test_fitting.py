@@ -175,7 +175,9 @@ def test_runtime_qz_quantizes_any_float_weight_of_rank_two_or_more():
 
 @pytest.mark.parametrize("options", [{"scheme": "nvfp4"}, {"ignore": ["model.layers.1"]}])
 def test_runtime_qz_uses_its_own_layout_for_experts_that_transformers_would_misread(options):
-    found = formats(plan(decoder(experts=2), runtime="qz", **options))
+    made = plan(decoder(experts=2), runtime="qz", **options)
+    found = formats(made)
+    assert made.warnings == ()
     assert found[EXPERT] == Format.QZ
     assert found[Q] in (Format.NVFP4, Format.PACKED)
 

@@ -145,6 +145,7 @@ def test_all_problems_come_together_with_their_places(tmp_path):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
+        (b"", "no settings"),
         (b"scheme = int4", "line 1"),
         (b"[rule]\nmatch = 'a'", "[[rule]]"),
         (b"[[rules]]\nmatch = 'a'", "the nearest is 'rule'"),

@@ -52,15 +52,17 @@ def dense_twin(folder, model):
 def assert_loads_exactly(folder, auto_class=CAUSAL, inputs=TOKENS, **arguments):
     """transformers loads and runs `folder`, and holds just the weights that qz rebuilds, bit for bit."""
     model = load(folder, auto_class, **arguments)
-    output = run(model, inputs)
-    assert output.isfinite().all()
+    assert run(model, inputs).isfinite().all()
     twin, held = dense_twin(folder, model), model.state_dict()
     for name, expected in twin.state_dict().items():
         assert held[name].dtype == expected.dtype, name
         assert torch.equal(held[name], expected), name
     groups = model.config.quantization_config.quantization_config.config_groups.values()
     if not any(group.input_activations for group in groups):
-        assert torch.equal(output, run(twin, inputs))
+        # BLAS sums in another order where a tensor lies unaligned in a mapped file.
+        for parameter in (*model.parameters(), *twin.parameters()):
+            parameter.data = parameter.data.clone()
+        assert torch.equal(run(model, inputs), run(twin, inputs))
     return model
 
 

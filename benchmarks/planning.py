@@ -1,0 +1,76 @@
+"""Time the planning of a model of 100,000 tensors: `python -m benchmarks.planning`."""
+
+import json
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.inputs import mixture
+from quantize_cli.checkpoint.model import Model
+from quantize_cli.checkpoint.tensors import TensorInfo, byte_size
+from quantize_cli.planning.options import Options
+from quantize_cli.planning.planner import make_plan
+from quantize_cli.planning.policy import load_policy
+
+RUNS = 5
+TARGET_SECONDS = 5.0
+POLICY = """
+runtime = "vllm"
+tp = 8
+
+[[rule]]
+match = ["model.layers.0", "model.layers.64"]
+scheme = "keep"
+
+[[rule]]
+match = 're:.*layers\\.[0-9]*[13579]\\.mlp\\.experts'
+scheme = "int3"
+
+[[rule]]
+match = "*.self_attn"
+scheme = "int8"
+"""
+
+
+def headers_only() -> Model:
+    recipe = mixture(hidden=4096, intermediate=2048, layers=65, experts=512, shards=1)
+    file = Path("model.safetensors")
+    tensors = {
+        name: TensorInfo(name, "BF16", shape, file, 0, byte_size("BF16", shape))
+        for name, shape in recipe.shapes.items()
+    }
+    return Model("generated", Path(), tensors, (file,), {}, recipe.config, {}, (), ())
+
+
+def time_plan(model: Model, options: Options) -> tuple[float, int]:
+    """The median seconds on its one thread, and the bytes of the `quantization_config`."""
+    seconds = []
+    for _ in range(RUNS):
+        start = time.process_time()
+        plan = make_plan(model, load_policy(options), lambda trials, method: [])
+        seconds.append(time.process_time() - start)
+        config_size = len(json.dumps(plan.config["quantization_config"], indent=2))
+        del plan
+    return statistics.median(seconds), config_size
+
+
+def main() -> None:
+    model = headers_only()
+    print(f"{len(model.tensors):,} tensors, median of {RUNS} runs, target {TARGET_SECONDS:g} s\n")
+    print("| Plan | CPU seconds | Bytes of config |\n|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        policy = Path(folder) / "policy.toml"
+        policy.write_text(POLICY, encoding="utf-8")
+        cases = {
+            "the defaults": Options(),
+            "nvfp4 for vLLM": Options(scheme="nvfp4", runtime="vllm"),
+            "three rules, `--tp 8`": Options(policy=policy),
+        }
+        for name, options in cases.items():
+            seconds, config_size = time_plan(model, options)
+            print(f"| {name} | {seconds:.2f} | {config_size:,} |")
+
+
+if __name__ == "__main__":
+    main()
