@@ -1,10 +1,11 @@
 """Gather steps into work items of a useful size, so that small tensors share their overhead."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from quantize_cli.checkpoint.ranges import OpenFiles
 from quantize_cli.checkpoint.tensors import TensorInfo
@@ -59,5 +60,16 @@ def run_steps(runner: Runner, stage: str, groups: Iterable[Sequence[Step[Result]
                 batches.append(batch := Batch(step.shard, 0, []))
             batch.size += step.size
             batch.steps.append(step)
-    results = chain.from_iterable(runner.run(stage, batches))
+    order = _spread_evenly(batches)
+    finished = dict(zip(order, runner.run(stage, [batches[index] for index in order]), strict=True))
+    results = chain.from_iterable(map(finished.pop, range(len(batches))))
     return (list(islice(results, length)) for length in lengths)
+
+
+def _spread_evenly(batches: Sequence[Batch[Any]]) -> list[int]:
+    """An order that mixes the kinds of step. Copies only write, so two at once would queue for the file."""
+    kinds = defaultdict(list)
+    for index, batch in enumerate(batches):
+        kinds[type(batch.steps[0])].append(index)
+    places = {index: rank / len(kind) for kind in kinds.values() for rank, index in enumerate(kind)}
+    return sorted(places, key=places.__getitem__)

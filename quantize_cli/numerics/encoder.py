@@ -71,7 +71,7 @@ class Encoder:
         self._ratios = np.array(clipping_ratios(scheme, method), np.float32)
         candidates = len(self._ratios)
         self._values = aligned_empty(strip_rows * columns, np.float32)
-        self._codes = aligned_empty(strip_rows * columns + LANES, np.uint16)
+        self._codes = aligned_empty(columns + LANES, np.uint16)
         self._sums = np.zeros((2 + candidates, capacity), np.float32)
         self._proposals = np.zeros((3, candidates, capacity), np.float32)
         self._packed = aligned_empty(packing.size(self._tile_rows, columns) + 1, np.uint8)

@@ -108,7 +108,7 @@ class QuantizedTile(Structure):
 
 
 class Strip(Structure):
-    """Room for the few rows that a kernel works on at once, sized to stay in the CPU's cache."""
+    """Room for the few rows that a kernel works on at once, and for one row's codes."""
 
     _fields_ = (("rows", c_int64), ("values", FloatPointer), ("codes", CodePointer))
 

@@ -10,7 +10,7 @@ from quantize_cli.numerics.packing import Bytes
 
 STRIP_VALUES = 1 << 12
 """What a kernel passes over several times, so it should stay in the first-level cache."""
-TILE_VALUES = 1 << 18
+TILE_VALUES = 1 << 19
 """What is read, hashed and handed to a kernel at once."""
 BAND_VALUES = 1 << 22
 """What one thread takes at once."""

@@ -8,8 +8,9 @@ ONE = np.uint64(1)
 
 
 @compiled
-def pack_run(codes: Pointer, count: int, stream: Record, bit: int) -> None:
-    """Append `count` codes at `bit`. The rest of the last byte becomes zero."""
+def pack_row(codes: Pointer, stream: Record, row: int) -> None:
+    """Append a row to the stream. The rest of its last byte, and its padding, become zero."""
+    count, bit = stream.columns, stream.first_bit + row * stream.row_bits
     data = view(stream.data, np.uint8, bit >> 3)
     if stream.bits == 8:
         for at in range(0, count, LANES):
@@ -32,10 +33,13 @@ def pack_run(codes: Pointer, count: int, stream: Record, bit: int) -> None:
             pending, held = pending | (codes[count - 1] << held), held + width
         for byte in range((np.int64(held) + 7) >> 3):
             data[written + byte] = pending >> np.uint64(8 * byte)
+    for byte in range((bit + count * stream.bits + 7) >> 3, (bit + stream.row_bits) >> 3):
+        stream.data[byte] = 0
 
 
 @compiled
-def unpack_run(stream: Record, bit: int, count: int, codes: Pointer) -> None:
+def unpack_row(stream: Record, row: int, codes: Pointer) -> None:
+    count, bit = stream.columns, stream.first_bit + row * stream.row_bits
     data = view(stream.data, np.uint8, bit >> 3)
     if stream.bits == 8:
         for at in range(0, count, LANES):
@@ -60,22 +64,11 @@ def unpack_run(stream: Record, bit: int, count: int, codes: Pointer) -> None:
             bit += stream.bits
 
 
-@compiled
-def pack_rows(codes: Pointer, stream: Record, first_row: int | np.int64, rows: int) -> None:
-    used_bits = stream.columns * stream.bits
-    for row in range(rows):
-        bit = stream.first_bit + (first_row + row) * stream.row_bits
-        pack_run(view(codes, np.uint16, row * stream.columns), stream.columns, stream, bit)
-        for byte in range((bit + used_bits + 7) >> 3, (bit + stream.row_bits) >> 3):
-            stream.data[byte] = 0
-
-
 def pack(codes: Pointer, stream: Pointer) -> None:
-    pack_rows(codes, stream[0], np.int64(0), stream[0].rows)
+    for row in range(stream[0].rows):
+        pack_row(view(codes, np.uint16, row * stream[0].columns), stream[0], row)
 
 
-def unpack(stream_pointer: Pointer, codes: Pointer) -> None:
-    stream = stream_pointer[0]
-    for row in range(stream.rows):
-        bit = stream.first_bit + row * stream.row_bits
-        unpack_run(stream, bit, stream.columns, view(codes, np.uint16, row * stream.columns))
+def unpack(stream: Pointer, codes: Pointer) -> None:
+    for row in range(stream[0].rows):
+        unpack_row(stream[0], row, view(codes, np.uint16, row * stream[0].columns))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from quantize_cli.numerics.kernels.bitstream import unpack_run
+from quantize_cli.numerics.kernels.bitstream import unpack_row
 from quantize_cli.numerics.kernels.grids import float_codes, float_values, nearest_floats, widen
 from quantize_cli.numerics.kernels.lanes import (
     LANES,
@@ -17,7 +17,9 @@ from quantize_cli.numerics.kernels.lanes import (
     larger,
     largest,
     load,
+    load_nibbles,
     magnitude,
+    multiply_add,
     spread,
     store,
     to_floats,
@@ -27,10 +29,27 @@ from quantize_cli.numerics.kernels.lanes import (
 
 
 @compiled
+def reads_in_place(tile: Record) -> bool:
+    """Whether lanes of codes can be loaded from the stream, without unpacking the row first."""
+    return not is_ragged(tile) and (tile.codes.bits == 4 or tile.codes.bits == 8)
+
+
+@compiled
+def codes_at(tile: Record, row: int, strip: Record, at: int, stop: int) -> Lanes:
+    if not reads_in_place(tile):
+        return load(strip.codes, at, stop)
+    data = view(tile.codes.data, np.uint8, (row * tile.codes.row_bits) >> 3)
+    if tile.codes.bits == 4:
+        return load_nibbles(data, at)
+    return load(data, at, at + LANES) ^ tile.codes.flipped_bits
+
+
+@compiled
 def open_row(tile: Record, row: int, strip: Record) -> int:
-    """Put a row's codes and its blocks' steps in `strip`, and return its first block."""
-    stream, scales, across = tile.codes, tile.scales, tile.blocks.across
-    unpack_run(stream, stream.first_bit + row * stream.row_bits, stream.columns, strip.codes)
+    """Put a row's steps in `strip`, with its codes if need be, and return its first block."""
+    scales, across = tile.scales, tile.blocks.across
+    if not reads_in_place(tile):
+        unpack_row(tile.codes, row, strip.codes)
     first = (tile.blocks.first_row + row) // tile.blocks.rows * across
     if scales.element.bits > 8:
         widen(scales.data, first, across, scales.element, strip.values)
@@ -84,7 +103,7 @@ def decode(source: Pointer, target: Pointer, scratch: Pointer, strip_pointer: Po
             at, stop = stop, min(stop + tile.blocks.columns, columns)
             step, zero = strip.values[block], code_of_zero(tile, first + block)
             while at < stop:
-                lanes = in_steps(load(strip.codes, at, at + LANES), zero, tile.element) * step
+                lanes = in_steps(codes_at(tile, row, strip, at, at + LANES), zero, tile.element) * step
                 store(values, at, stop if is_ragged(tile) else at + LANES, lanes)
                 at += LANES
         for at in range(0, columns, LANES):
@@ -108,7 +127,8 @@ def multiply(
             zero, block_sum = code_of_zero(tile, first + block), spread(0)
             while at < stop:
                 end = stop if is_ragged(tile) else at + LANES
-                block_sum += in_steps(load(strip.codes, at, end), zero, tile.element) * load(vector, at, end)
+                steps = in_steps(codes_at(tile, row, strip, at, end), zero, tile.element)
+                block_sum = multiply_add(steps, load(vector, at, end), block_sum)
                 at += LANES
             row_sum += block_sum * strip.values[block]
         products[row] = total(row_sum)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from quantize_cli.numerics.kernels.bitstream import pack_rows
+from quantize_cli.numerics.kernels.bitstream import pack_row
 from quantize_cli.numerics.kernels.fitting import (
     extend_ranges,
     keep_best,
@@ -15,6 +15,7 @@ from quantize_cli.numerics.kernels.lanes import (
     LANES,
     Pointer,
     Record,
+    bits_of,
     compiled,
     has_integer_codes,
     is_ragged,
@@ -22,7 +23,6 @@ from quantize_cli.numerics.kernels.lanes import (
     load,
     spread,
     store,
-    to_integers,
     view,
 )
 from quantize_cli.numerics.kernels.sums import add_errors, add_to_totals
@@ -36,7 +36,8 @@ def encode_row(
     values: Pointer, codes: Pointer, tile: Record, search: Record, first: int, totals: Pointer
 ) -> None:
     element, global_scale = tile.element, tile.scales.global_scale
-    offset = np.float32(1 << (tile.codes.bits - 1))
+    # From 2^23 up, a float's low bits are the whole number that was added.
+    offset = np.float32((1 << 23) + (1 << (tile.codes.bits - 1)))
     zeros, stop = spread(0), 0
     sums = (zeros, zeros, zeros, zeros)
     for block in range(first, first + tile.blocks.across):
@@ -50,7 +51,7 @@ def encode_row(
             sums = add_errors(sums, originals, rounded * step)
             # The next block overwrites what this one writes past its end.
             if has_integer_codes(element):
-                store(codes, at, at + LANES, to_integers(rounded + (zero_point + offset)))
+                store(codes, at, at + LANES, bits_of(rounded + (zero_point + offset)))
             else:
                 store(codes, at, at + LANES, float_codes(rounded, element))
             at += LANES
@@ -76,7 +77,7 @@ def encode(
             # The ranges and errors lie side by side.
             for at in range((2 + search.candidates) * search.capacity):
                 search.lowest[at] = 0
-        if stage in (ALL, RANGES):
+        if stage <= RANGES:
             for row in range(rows):
                 values = view(strip.values, np.float32, row * columns)
                 extend_ranges(values, tile, search, row // blocks.rows * blocks.across)
@@ -92,9 +93,6 @@ def encode(
         keep_best(search, count)
         store_scales(search, count, tile.scales, top // blocks.rows * blocks.across)
         for row in range(rows):
-            values, codes = (
-                view(strip.values, np.float32, row * columns),
-                view(strip.codes, np.uint16, row * columns),
-            )
-            encode_row(values, codes, tile, search, row // blocks.rows * blocks.across, totals)
-        pack_rows(strip.codes, tile.codes, top, rows)
+            values = view(strip.values, np.float32, row * columns)
+            encode_row(values, strip.codes, tile, search, row // blocks.rows * blocks.across, totals)
+            pack_row(strip.codes, tile.codes, top + row)

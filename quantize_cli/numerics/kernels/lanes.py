@@ -1,7 +1,7 @@
 """Sixteen numbers as one numba value.
 
-LLVM maps them to whatever vector registers the CPU has. The width never varies and no operations are
-fused or reordered, so every machine computes the same bits.
+LLVM maps them to whatever vector registers the CPU has. The width never varies and nothing is fused or
+reordered unasked, so every machine stores the same bits.
 """
 
 import operator
@@ -21,7 +21,12 @@ Pointer: TypeAlias = Any
 Record: TypeAlias = Any
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-COMPILE_OPTIONS: dict[str, Any] = {"error_model": "numpy", "forceinline": True, "_nrt": False}
+COMPILE_OPTIONS: dict[str, Any] = {
+    "error_model": "numpy",
+    "forceinline": True,
+    "no_rewrites": True,
+    "_nrt": False,
+}
 
 
 def compiled(function: Function) -> Function:
@@ -185,6 +190,30 @@ def spread(_context: Any, number: Any) -> Any:
         return _spread(context, builder, arguments[0], number, _FLOATS)
 
     return _FLOATS(number), lower
+
+
+@_intrinsic
+def multiply_add(_context: Any, left: Any, right: Any, addend: Any) -> Any:
+    """Fused where the CPU can, so the last bit may vary. Nothing that is stored depends on it."""
+
+    def lower(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS.vector, list(arguments))
+
+    return _FLOATS(left, right, addend), lower
+
+
+@_intrinsic
+def load_nibbles(_context: Any, data: Any, at: Any) -> Any:
+    """The four-bit items from `at` on, which is even."""
+
+    def lower(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        start = builder.gep(arguments[0], [builder.lshr(arguments[1], arguments[1].type(1))])
+        words = builder.load(builder.bitcast(start, ir.VectorType(_INT32, 2).as_pointer()), align=1)
+        spread_words = builder.shuffle_vector(words, words, _indices([lane // 8 for lane in range(LANES)]))
+        shifted = builder.lshr(spread_words, _indices([lane % 8 * 4 for lane in range(LANES)]))
+        return builder.and_(shifted, _indices([15] * LANES))
+
+    return _INTEGERS(data, types.intp), lower
 
 
 @_intrinsic
