@@ -9,8 +9,8 @@ from quantize_cli.checkpoint.tensors import TensorInfo
 from quantize_cli.errors import CheckpointError
 
 MOST_OPEN_FILES = 4
-SMALL_WRITE_BYTES = 1 << 16
-GATHERED_BYTES = 1 << 19
+SMALL_WRITE_BYTES = 1 << 17
+GATHERED_BYTES = 1 << 21
 
 
 class OpenFiles:
@@ -58,13 +58,14 @@ class OpenFiles:
         elif size:
             if tensor.file is not self._gathered_file or self._gathered_size >= GATHERED_BYTES:
                 self._flush()
-            run = self._gathered.pop(position, None) or bytearray()
-            run += data
-            self._gathered[position + size] = run
+            _append(self._gathered, position, data)
             self._gathered_file, self._gathered_size = tensor.file, self._gathered_size + size
 
     def _flush(self) -> None:
-        for stop, run in self._gathered.items():
+        joined: dict[int, bytearray] = {}
+        for stop, run in sorted(self._gathered.items()):
+            _append(joined, stop - len(run), run)
+        for stop, run in joined.items():
             self._write(self._gathered_file, stop - len(run), memoryview(run))
         self._gathered, self._gathered_size = {}, 0
 
@@ -93,6 +94,12 @@ class OpenFiles:
         except OSError:  # A network file system may report a failed write only now.
             with system_failures(oldest[0]):
                 raise
+
+
+def _append(runs: dict[int, bytearray], position: int, data: memoryview | bytes | bytearray) -> None:
+    run = runs.pop(position, None) or bytearray()
+    run += data
+    runs[position + len(data)] = run
 
 
 def _position(tensor: TensorInfo, offset: int, size: int) -> int:

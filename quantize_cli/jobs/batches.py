@@ -1,7 +1,7 @@
 """Gather steps into work items of a useful size, so that small tensors share their overhead."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -33,11 +33,20 @@ class Step(Protocol[Result_co]):
     def run(self, files: OpenFiles) -> Result_co: ...
 
 
+Work = Callable[[Sequence[Step[Result]], OpenFiles], list[Result]]
+"""A way to run a batch's steps, giving their results in order."""
+
+
+def one_by_one(steps: Sequence[Step[Result]], files: OpenFiles) -> list[Result]:
+    return [step.run(files) for step in steps]
+
+
 @dataclass(slots=True)
 class Batch(Generic[Result]):
     shard: Path
     size: int
     steps: list[Step[Result]]
+    work: Work[Result]
 
     @property
     def files(self) -> Collection[Path]:
@@ -45,10 +54,12 @@ class Batch(Generic[Result]):
 
     def run(self) -> list[Result]:
         with OpenFiles() as files:
-            return [step.run(files) for step in self.steps]
+            return self.work(self.steps, files)
 
 
-def run_steps(runner: Runner, stage: str, groups: Iterable[Sequence[Step[Result]]]) -> Iterator[list[Result]]:
+def run_steps(
+    runner: Runner, stage: str, groups: Iterable[Sequence[Step[Result]]], work: Work[Result] = one_by_one
+) -> Iterator[list[Result]]:
     """Run each tensor's steps, and return their results in the same groups."""
     batches: list[Batch[Result]] = []
     batch, lengths = None, []
@@ -57,7 +68,7 @@ def run_steps(runner: Runner, stage: str, groups: Iterable[Sequence[Step[Result]
         for step in steps:
             # Records of one file share its path, and comparing paths is slow.
             if batch is None or batch.size >= BATCH_BYTES or batch.shard is not step.shard:
-                batches.append(batch := Batch(step.shard, 0, []))
+                batches.append(batch := Batch(step.shard, 0, [], work))
             batch.size += step.size
             batch.steps.append(step)
     order = _spread_evenly(batches)

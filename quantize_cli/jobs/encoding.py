@@ -2,7 +2,7 @@
 
 import struct
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from quantize_cli.checkpoint.ranges import OpenFiles
 from quantize_cli.checkpoint.tensors import TensorInfo
 from quantize_cli.compressed.encodings import Encoding, Part
-from quantize_cli.jobs.bands import Band, route
+from quantize_cli.jobs.bands import Band, Route, route
 from quantize_cli.jobs.checksums import Receipt, shared
 from quantize_cli.jobs.readers import open_reader
 from quantize_cli.numerics.deviation import Deviation
@@ -32,7 +32,7 @@ class FindPeak(Band, frozen=True):
     def run(self, files: OpenFiles) -> float:
         path = route(self.weight.shape, self.encoding, self.start, self.stop)
         reader = open_reader(files, self.weight, "source", path.axis)
-        encoders = (_encoder(matrix, reader.element, self.encoding, "minmax") for matrix in path.matrices)
+        encoders = (encoder_for(matrix, reader.element, self.encoding, "minmax") for matrix in path.matrices)
         return max(
             encoder.peak(matrix, reader.read) for encoder, matrix in zip(encoders, path.matrices, strict=True)
         )
@@ -76,9 +76,9 @@ class EncodeBand(Band, frozen=True):
         sinks = {part: _Sink(files, tensor, offset) for (part, offset), tensor in places}
         deviations, zero_points = [], []
         for matrix in path.matrices:
-            encoder = _encoder(matrix, reader.element, encoding, self.method)
+            encoder = encoder_for(matrix, reader.element, encoding, self.method)
             for tile in encoder.encode(matrix, reader.read, self.global_scale):
-                if not encoder.is_within(path.limit):
+                if not encoder.deviation.is_within(path.limit):
                     refuse_unusable(
                         weight.name, weight.shape, encoding.scheme, tile, reader.element, path.limit
                     )
@@ -89,12 +89,8 @@ class EncodeBand(Band, frozen=True):
                     if tile.zero_points.size:
                         zero_points.append(tile.zero_points.copy())
             deviations.append(encoder.deviation)
-        if zero_points:
-            sinks[Part.ZERO_POINTS].add(_stored_zero_points(zero_points, encoding, path.matrices[0].across))
-        if self.start == 0 and Part.SHAPE in sinks:
-            sinks[Part.SHAPE].add(struct.pack(f"<{len(weight.shape)}q", *weight.shape))
-        if self.start == 0 and Part.GLOBAL_SCALE in sinks:
-            sinks[Part.GLOBAL_SCALE].add(struct.pack("<f", self.global_scale))
+        for part, data in self.closing_parts(path, zero_points) if sinks else ():
+            sinks[part].add(data)
         every = (source, *sinks.values())
         return Receipt(
             shared(tuple([sink.size for sink in every])),
@@ -102,8 +98,19 @@ class EncodeBand(Band, frozen=True):
             Deviation.total(deviations),
         )
 
+    def closing_parts(
+        self, path: Route, zero_points: list[NDArray[np.int16]]
+    ) -> Iterator[tuple[Part, bytes]]:
+        """What the band stores beside its codes and scales, in the order of the stored tensors."""
+        if Part.ZERO_POINTS in path.offsets:
+            yield Part.ZERO_POINTS, _stored_zero_points(zero_points, self.encoding, path.matrices[0].across)
+        if self.start == 0 and Part.GLOBAL_SCALE in path.offsets:
+            yield Part.GLOBAL_SCALE, struct.pack("<f", self.global_scale)
+        if self.start == 0 and Part.SHAPE in path.offsets:
+            yield Part.SHAPE, struct.pack(f"<{len(self.weight.shape)}q", *self.weight.shape)
 
-def _encoder(matrix: Matrix, source: Element, encoding: Encoding, method: Method) -> Encoder:
+
+def encoder_for(matrix: Matrix, source: Element, encoding: Encoding, method: Method) -> Encoder:
     """This thread's encoder for such matrices. Layers repeat, so its buffers stay warm."""
     held: dict[object, Encoder] = _thread.__dict__.setdefault("encoders", {})
     key = (matrix.columns, matrix.block_rows, matrix.block_columns, source.name, encoding, method)

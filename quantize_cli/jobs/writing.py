@@ -13,6 +13,7 @@ from quantize_cli.jobs.checksums import PIECE_BYTES, Receipt, joined_digest, sha
 from quantize_cli.jobs.copying import CopyPiece
 from quantize_cli.jobs.encoding import EncodeBand, FindPeak
 from quantize_cli.jobs.runners import Runner
+from quantize_cli.jobs.stacking import in_stacks
 from quantize_cli.numerics.deviation import Deviation
 from quantize_cli.numerics.encoder import global_scale_for
 from quantize_cli.numerics.schemes import Method, Scheme
@@ -48,7 +49,7 @@ def write_weights(
         yield from (steps(*task) for task in tasks)
         places.clear()
 
-    results = run_steps(runner, stage, all_steps())
+    results = run_steps(runner, stage, all_steps(), in_stacks)
     return [
         _copy_receipt(pieces) if encoding is None else _encoding_receipt(weight, encoding, pieces)
         for (weight, encoding), pieces in zip(tasks, results, strict=True)
@@ -105,4 +106,5 @@ def _encoding_receipt(weight: Weight, encoding: Encoding, bands: Sequence[Receip
 
 
 def _total_deviation(bands: Sequence[Receipt]) -> Deviation:
-    return Deviation.total([band.deviation for band in bands if band.deviation])
+    deviations = [band.deviation for band in bands if band.deviation]
+    return deviations[0] if len(deviations) == 1 else Deviation.total(deviations)

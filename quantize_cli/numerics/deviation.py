@@ -32,6 +32,10 @@ class Deviation(msgspec.Struct, frozen=True, gc=False):
         """False if either side held a NaN or an infinity. Only the sums keep those; maxima may not."""
         return math.isfinite(self.squared_signal + self.squared_error)
 
+    def is_within(self, limit: float) -> bool:
+        """False if an original may be NaN or past `limit`."""
+        return self.peak <= limit and math.isfinite(self.squared_signal)
+
     @property
     def mean_abs_error(self) -> float:
         return self.absolute_error / max(self.count, 1)

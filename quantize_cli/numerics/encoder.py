@@ -1,8 +1,7 @@
 """Drive the encoding kernel over a matrix, tile by tile, in memory that does not grow with its rows."""
 
-import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -105,10 +104,6 @@ class Encoder:
         """The errors of the current matrix so far."""
         return self._totals.deviation(self._count)
 
-    def is_within(self, limit: float) -> bool:
-        """False if a value so far may be NaN or past `limit`."""
-        return bool(self._totals.peak <= limit and math.isfinite(self._totals.squared_signal))
-
     def encode(self, matrix: Matrix, read: Read, global_scale: float = 1.0) -> Iterator[EncodedTile]:
         """`matrix` must start at the top of a block."""
         self._totals, self._count = Totals(), 0
@@ -126,6 +121,28 @@ class Encoder:
             stream.first_bit = spare_bits
             if spare_bits:
                 self._packed[0] = self._packed[size]
+
+    def stack_capacity(self, matrix: Matrix) -> int:
+        """How many such matrices `encode_stack` takes at once. Each must end with a block and a byte."""
+        ends_cleanly = matrix.rows % matrix.block_rows == 0 and matrix.rows * self._stream.row_bits % 8 == 0
+        return self._tile_rows // matrix.rows if ends_cleanly and not self._is_tall else 0
+
+    def encode_stack(
+        self, matrix: Matrix, count: int, source: Bytes, global_scale: float
+    ) -> tuple[EncodedTile, list[Deviation]]:
+        """Encode `count` matrices that lie one after the other in one call, with the errors of each."""
+        if count > self.stack_capacity(matrix):
+            raise ValueError(f"{count} matrices do not fit in a tile")
+        stack, totals = matrix._replace(rows=count * matrix.rows), (Totals * count)()
+        self._target.scales.global_scale, self._stream.first_bit = global_scale, 0
+        self._run(Stage.ALL, stack, source, totals, matrix.rows)
+        codes = self._packed[: stack.rows * self._stream.row_bits // 8]
+        scales, zero_points = (
+            self._scales[: stack.blocks * self._scale_size],
+            self._zero_points[: stack.blocks],
+        )
+        deviations = [each.deviation(matrix.rows * matrix.columns) for each in totals]
+        return EncodedTile(0, source, codes, scales, zero_points), deviations
 
     def peak(self, matrix: Matrix, read: Read) -> float:
         """The largest magnitude in `matrix`."""
@@ -153,8 +170,11 @@ class Encoder:
                     if stage == Stage.CODES:
                         yield tile, source
 
-    def _run(self, stage: Stage, tile: Matrix, source: Bytes) -> Bytes:
+    def _run(
+        self, stage: Stage, tile: Matrix, source: Bytes, totals: Any = None, rows_per_total: int = 0
+    ) -> Bytes:
         require_size("a tile's bytes", tile.rows * self._row_bytes, source.nbytes)
         self._source.data, self._stream.rows, self._search.stage = source.ctypes.data, tile.rows, stage
-        self._kernel(self._source, self._target, self._strip, self._search, self._totals)
+        sums = (totals, rows_per_total) if totals else (self._totals, tile.rows)
+        self._kernel(self._source, self._target, self._strip, self._search, *sums)
         return source

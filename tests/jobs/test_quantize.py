@@ -16,6 +16,8 @@ from quantize_cli import (
     quantize_checkpoint,
     validate_checkpoint,
 )
+from quantize_cli.jobs import writing
+from quantize_cli.jobs.batches import one_by_one
 from quantize_cli.numerics import reference
 from tests.support.arrays import random_values, same_bits
 from tests.support.checkpoints import NUMPY_DTYPES, folder_contents, read_tensors, write_llama, write_tensors
@@ -175,3 +177,39 @@ def test_dequantize_refuses_a_plain_model_and_a_damaged_scale(tmp_path):
     with pytest.raises(CheckpointError, match=f"{NAME} is damaged"):
         dequantize_checkpoint(tmp_path / "out", tmp_path / "dense")
     assert not (tmp_path / "dense").exists()
+
+
+def experts(count):
+    shapes = {"fc1": (40, 128), "fc2": (24, 256), "fc3": (3, 5)}
+    return {
+        f"layers.{index}.{name}.weight": random_values(index, shape, BF16, magnitude=0.01 * (1 + index % 7))
+        for index in range(count)
+        for name, shape in shapes.items()
+    }
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"scheme": "int3", "asymmetric": True},
+        {"scheme": "fp8", "granularity": "tensor"},
+        {"scheme": "int8", "block": "16x32"},
+        {"scheme": "nvfp4", "runtime": "qz"},
+        {"scheme": "int5", "flat": 24, "runtime": "qz"},
+        {"scheme": "int9", "axis": 1, "runtime": "qz"},
+    ],
+    ids=str,
+)
+def test_small_weights_give_the_same_files_stacked_as_one_by_one(tmp_path, monkeypatch, flags):
+    source = write_tensors(tmp_path / "model", experts(120))
+    quantize_checkpoint(source, tmp_path / "stacked", Options(**flags))
+    monkeypatch.setattr(writing, "in_stacks", one_by_one)
+    quantize_checkpoint(source, tmp_path / "single", Options(**flags))
+    assert folder_contents(tmp_path / "stacked") == folder_contents(tmp_path / "single")
+
+
+def test_a_nan_among_many_small_weights_is_traced_to_its_own(tmp_path):
+    tensors = experts(9)
+    tensors["layers.5.fc2.weight"][7, 200] = np.nan
+    with pytest.raises(InvalidValueError, match=r"layers.5.fc2.weight holds NaN at \[7, 200\]"):
+        run(tmp_path, tensors)

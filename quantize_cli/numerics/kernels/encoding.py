@@ -62,7 +62,12 @@ def encode_row(
 
 
 def encode(
-    source: Pointer, target: Pointer, strip_pointer: Pointer, search_pointer: Pointer, totals: Pointer
+    source: Pointer,
+    target: Pointer,
+    strip_pointer: Pointer,
+    search_pointer: Pointer,
+    totals: Pointer,
+    rows_per_total: int,
 ) -> None:
     """Run a stage over a tile. In any stage but ALL, the tile lies within one row of blocks."""
     dense, tile, strip, search = source[0], target[0], strip_pointer[0], search_pointer[0]
@@ -94,5 +99,6 @@ def encode(
         store_scales(search, count, tile.scales, top // blocks.rows * blocks.across)
         for row in range(rows):
             values = view(strip.values, np.float32, row * columns)
-            encode_row(values, strip.codes, tile, search, row // blocks.rows * blocks.across, totals)
+            fields = view(totals, np.float64, (top + row) // rows_per_total)
+            encode_row(values, strip.codes, tile, search, row // blocks.rows * blocks.across, fields)
             pack_row(strip.codes, tile.codes, top + row)

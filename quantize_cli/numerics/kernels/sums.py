@@ -29,9 +29,8 @@ def add_errors(sums: Sums, originals: Lanes, rebuilt: Lanes) -> Sums:
 
 
 @compiled
-def add_to_totals(sums: Sums, peaks: Lanes, totals: Pointer) -> None:
-    """Move a row's F32 sums to the F64 `Totals`."""
-    fields = view(totals, np.float64, 0)
+def add_to_totals(sums: Sums, peaks: Lanes, fields: Pointer) -> None:
+    """Move a row's F32 sums to the F64 fields of a `Totals`."""
     fields[0] += total(sums[0])
     fields[1] += total(sums[1])
     fields[2] += total(sums[2])
@@ -68,4 +67,4 @@ def compare(
                 at += LANES
             block_peaks[first + block] = max(block_peaks[first + block], largest(peaks))
             row_peaks = larger(row_peaks, peaks)
-        add_to_totals(sums, row_peaks, totals)
+        add_to_totals(sums, row_peaks, view(totals, np.float64, 0))
