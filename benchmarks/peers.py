@@ -18,26 +18,30 @@ MODEL_FREE_PTQ = (
 
 
 def llmcompressor(bench: Bench, source: Path, scheme: str) -> tuple[str, Contender]:
-    """The fastest split of the cores between its workers and torch's threads, and a name that gives it.
+    """The peer with its fastest split of the cores between workers and torch's threads, and its name.
 
-    Each split is tried once on the real input, and the winner is remembered beside that input.
+    Each split is tried once at W4A16 on the real input, and the times are remembered beside that input.
     """
+    memo = bench.cache / f"{source.name}-llmcompressor-{version('llmcompressor')}-{bench.threads}.json"
+    if not memo.exists():
+        measure(Contender([sys.executable, "-c", "import llmcompressor"]), bench.scratch / "run")
+        trials = interleave(_splits(bench, source, "W4A16"), 1, bench.scratch / "run")
+        memo.write_text(json.dumps({name: timing.seconds for name, timing in trials.items()}, indent=2))
+    seconds = json.loads(memo.read_text())
+    best = min(seconds, key=seconds.get)
+    return f"llmcompressor {scheme}, {best}", _splits(bench, source, scheme)[best]
+
+
+def _splits(bench: Bench, source: Path, scheme: str) -> dict[str, Contender]:
     cores = bench.threads
-    splits = {
-        f"llmcompressor {scheme}, max_workers={workers}, OMP_NUM_THREADS={threads}": Contender(
+    return {
+        f"max_workers={workers}, OMP_NUM_THREADS={threads}": Contender(
             [sys.executable, "-c", MODEL_FREE_PTQ, source, "out", scheme, workers],
             {"OMP_NUM_THREADS": str(threads)},
             runs=bench.peer_runs,
         )
         for workers, threads in ((cores, 1), (cores, cores), (1, cores))
     }
-    memo = bench.cache / f"{source.name}-llmcompressor-{version('llmcompressor')}-{scheme}-{cores}.json"
-    if not memo.exists():
-        measure(Contender([sys.executable, "-c", "import llmcompressor"]), bench.scratch / "run")
-        trials = interleave(splits, 1, bench.scratch / "run")
-        memo.write_text(json.dumps({name: timing.seconds for name, timing in trials.items()}, indent=2))
-    best = min(splits, key=json.loads(memo.read_text()).get)
-    return best, splits[best]
 
 
 def llama_quantize(bench: Bench, source: Path) -> Contender:
