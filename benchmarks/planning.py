@@ -1,6 +1,7 @@
 """Time the planning of a model of 100,000 tensors: `python -m benchmarks.planning`."""
 
 import json
+import re
 import statistics
 import tempfile
 import time
@@ -33,12 +34,16 @@ scheme = "int8"
 """
 
 
-def headers_only() -> Model:
+def headers_only(*, numbered: bool = True) -> Model:
+    """Unless `numbered`, no two layers' names differ only in a part that is a number."""
     recipe = mixture(hidden=4096, intermediate=2048, layers=65, experts=512, shards=1)
+    shapes = recipe.shapes
+    if not numbered:
+        shapes = {re.sub(r"\.(?=[0-9])", "_", name): shape for name, shape in shapes.items()}
     file = Path("model.safetensors")
     tensors = {
         name: TensorInfo(name, "BF16", shape, file, 0, byte_size("BF16", shape))
-        for name, shape in recipe.shapes.items()
+        for name, shape in shapes.items()
     }
     return Model("generated", Path(), tensors, (file,), {}, recipe.config, {}, (), ())
 
@@ -63,12 +68,13 @@ def main() -> None:
         policy = Path(folder) / "policy.toml"
         policy.write_text(POLICY, encoding="utf-8")
         cases = {
-            "the defaults": Options(),
-            "nvfp4 for vLLM": Options(scheme="nvfp4", runtime="vllm"),
-            "three rules, `--tp 8`": Options(policy=policy),
+            "the defaults": (model, Options()),
+            "nvfp4 for vLLM": (model, Options(scheme="nvfp4", runtime="vllm")),
+            "three rules, `--tp 8`": (model, Options(policy=policy)),
+            "the defaults, with no numbered names": (headers_only(numbered=False), Options()),
         }
-        for name, options in cases.items():
-            seconds, config_size = time_plan(model, options)
+        for name, case in cases.items():
+            seconds, config_size = time_plan(*case)
             print(f"| {name} | {seconds:.2f} | {config_size:,} |")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from quantize_cli.compressed.architectures import Architecture
 from quantize_cli.compressed.encodings import Encoding, Format
@@ -13,20 +13,27 @@ PACKED_FORMATS = (Format.PACKED, Format.NVFP4, Format.MXFP4, Format.MXFP6)
 Module = Literal["linear", "expert", "embedding"]
 
 
+class Slicing(NamedTuple):
+    """How vLLM cuts a layer."""
+
+    split: str
+    """What tensor parallelism divides: `rows`, `columns` or `none`."""
+    is_key_value: bool
+    is_followed: bool
+    """Whether another layer's rows come after its own in a fused layer."""
+
+
 @dataclass(frozen=True, slots=True)
 class Use:
     """An encoding on one kind of layer."""
 
     encoding: Encoding
     module: Module
-    name: str
+    slicing: Slicing
+    needs_weight: bool
     rows: int
     columns: int
     architecture: Architecture
-
-    @property
-    def leaf(self) -> str:
-        return self.name.rpartition(".")[2]
 
     @property
     def format(self) -> Format:
@@ -39,7 +46,7 @@ class Use:
     @property
     def is_unpackable(self) -> bool:
         """Whether this is one of the few layers of its architecture that crash transformers when packed."""
-        return self.format in PACKED_FORMATS and f".{self.name}".endswith(self.architecture.unpackable)
+        return self.format in PACKED_FORMATS and self.needs_weight
 
     @property
     def is_expert(self) -> bool:

@@ -5,7 +5,7 @@ Each names the shortest tail that tells its modules from the rest, so any prefix
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 from quantize_cli.compressed.architectures import Renames
@@ -29,6 +29,11 @@ def template_of(name: str) -> str:
     return _NUMBER.sub(_MASKED_NUMBER, name)
 
 
+def leaf_of(template: str) -> str:
+    """The last part that is not a number."""
+    return template.rstrip(_MASKED_NUMBER).rpartition(".")[2]
+
+
 def rename(name: str, renames: Renames) -> str:
     dotted = f".{name}."
     for old, new in renames:
@@ -44,16 +49,14 @@ def subtree_pattern(words: Sequence[str]) -> str:
 class Modules(Generic[Label]):
     """A model's modules, each with a label, from which to write the patterns for one label."""
 
-    def __init__(self, names: Mapping[str, Mapping[Label, Sequence[str]]]) -> None:
-        """`names` is by template, then by label. Only the numbers are taken from each name."""
-        self._names = names
-        self._sharing: dict[Tail, list[str]] = defaultdict(list)
+    def __init__(self, modules: Iterable[tuple[str, Label, Sequence[str]]]) -> None:
+        """Each of `modules` is a template, a label and names. Only the numbers are taken from a name."""
+        self._names: dict[str, dict[Label, list[str]]] = defaultdict(dict)
+        self._sharing: dict[Tail, set[str]] = defaultdict(set)
         self._labels: dict[Tail, set[Label]] = defaultdict(set)
-        for template, labels in names.items():
-            parts = _parts(template)
-            for start in range(len(parts)):
-                self._sharing[parts[start:]].append(template)
-                self._labels[parts[start:]].update(labels)
+        self._unindexed: dict[str, list[tuple[str, Label, Sequence[str]]]] = defaultdict(list)
+        for module in modules:
+            self._unindexed[module[0].rpartition(".")[2]].append(module)
         self._numbers: dict[tuple[str, Label, int], set[Numbers]] = {}
 
     def patterns(self, label: Label, templates: Iterable[str], keep_word: str | None = None) -> list[str]:
@@ -70,8 +73,18 @@ class Modules(Generic[Label]):
                 leaves[prefix + "".join(rf"{part}\." for part in parents[anchored:])].add(leaf)
         return sorted(f"{prefix}{_either(sorted(ends))}$" for prefix, ends in leaves.items())
 
+    def _index(self, last_part: str) -> None:
+        """Finds the tails that end in `last_part`. Most modules need no pattern, and are spared this."""
+        for template, label, names in self._unindexed.pop(last_part, ()):
+            self._names[template].setdefault(label, []).extend(names)
+            parts = _parts(template)
+            for start in range(len(parts)):
+                self._sharing[parts[start:]].add(template)
+                self._labels[parts[start:]].add(label)
+
     def _shortest_tail(self, template: str, label: Label, keep_word: str | None) -> Tail:
         parts = _parts(template)
+        self._index(parts[-1])
         last_start = parts.index(keep_word) if keep_word in parts else len(parts) - 1
         for start in range(last_start, 0, -1):
             tail = parts[start:]

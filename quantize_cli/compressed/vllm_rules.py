@@ -1,11 +1,11 @@
 """What vLLM does not load. These rules were read from its source; no test runs vLLM."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from quantize_cli.compressed.architectures import Renames, setting
 from quantize_cli.compressed.encodings import Activations, Format
-from quantize_cli.compressed.limits import Limit, Use
+from quantize_cli.compressed.limits import Limit, Slicing, Use
 
 VLLM_VERSION = "0.35.0"
 USUAL_TP = (1, 2, 4, 8, 16)
@@ -37,6 +37,7 @@ _SPLITS = {
     for ending in endings.split()
 }
 """How tensor parallelism cuts a layer, by the end of its name. All others are cut by rows."""
+_FOLLOWED = {leaf for members in FUSED_SETS for leaf in members[:-1]}
 _KEY_VALUE = ("k_proj", "v_proj", "wk", "wv")
 _DIVIDED_SETTINGS = ("num_attention_heads", "intermediate_size", "moe_intermediate_size")
 
@@ -79,7 +80,7 @@ LIMITS = (
         lambda use: (
             use.is_expert
             and (use.format, use.granularity) == (Format.PACKED, "channel")
-            and (use.rows if _split(use) == "columns" else use.columns) % 128
+            and (use.rows if use.slicing.split == "columns" else use.columns) % 128
         ),
         "vLLM takes integer experts by channel only where the hidden size is a multiple of 128; use a group",
     ),
@@ -118,7 +119,7 @@ def uneven_setting(config: Mapping[str, Any] | None, tp: int) -> str | None:
 
 def column_misfit(use: Use, tp: int) -> str | None:
     """Why a rank's share of the columns does not suit the encoding. A smaller group may."""
-    if tp == 1 or _split(use) != "columns":
+    if tp == 1 or use.slicing.split != "columns":
         return None
     scheme = use.encoding.scheme
     if use.columns % (tp * (scheme.block.columns or 1)):
@@ -130,11 +131,10 @@ def column_misfit(use: Use, tp: int) -> str | None:
 
 def row_misfit(use: Use, tp: int, config: Mapping[str, Any] | None) -> str | None:
     """Why a rank's share of the rows does not suit the encoding. vLLM pads for its kernels' tiles itself."""
-    ranks = 1 if _split(use) != "rows" or use.module == "embedding" else tp
-    if use.leaf in _KEY_VALUE:
+    ranks = 1 if use.slicing.split != "rows" or use.module == "embedding" else tp
+    if use.slicing.is_key_value:
         ranks = min(ranks, setting(config, "num_key_value_heads") or ranks)
-    is_followed = any(use.leaf in members[:-1] for members in FUSED_SETS)
-    if ranks == 1 and not is_followed:
+    if ranks == 1 and not use.slicing.is_followed:
         return None
     scheme, rows = use.encoding.scheme, f"{use.rows / ranks:g} rows" + " per rank" * (ranks > 1)
     if use.rows % (ranks * (scheme.block.rows or 1)):
@@ -144,5 +144,8 @@ def row_misfit(use: Use, tp: int, config: Mapping[str, Any] | None) -> str | Non
     return None
 
 
-def _split(use: Use) -> str:
-    return _SPLITS.get(".".join(use.name.split(".")[-2:])) or _SPLITS.get(use.leaf, "rows")
+def slicing_of(parts: Sequence[str]) -> Slicing:
+    """For the module whose name has these parts."""
+    leaf = parts[-1]
+    split = _SPLITS.get(".".join(parts[-2:])) or _SPLITS.get(leaf, "rows")
+    return Slicing(split, leaf in _KEY_VALUE, leaf in _FOLLOWED)

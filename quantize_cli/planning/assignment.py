@@ -4,8 +4,9 @@ from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
+from quantize_cli.compressed.targets import leaf_of
 from quantize_cli.errors import PolicyError
-from quantize_cli.planning.layers import Layer, Outline, subject
+from quantize_cli.planning.layers import Layer, Outline
 from quantize_cli.planning.patterns import Pattern
 from quantize_cli.planning.policy import Policy, Rule
 from quantize_cli.planning.roles import Kind, Role
@@ -24,22 +25,25 @@ class Guard(NamedTuple):
     """A reason for which the defaults keep a layer, and the words by which a pattern overrides it."""
 
     reason: str
-    words: tuple[str, ...]
-    is_subtree: bool = False
+    subtree: tuple[str, ...] = ()
+    """Without any, it is the last part of the layer's own name."""
 
-    def yields_to(self, pattern: Pattern) -> bool:
-        return any(pattern.spells(word, open_ended=self.is_subtree) for word in self.words)
+    def words(self, template: str) -> tuple[str, ...]:
+        return self.subtree or (leaf_of(template),)
+
+    def yields_to(self, pattern: Pattern, template: str) -> bool:
+        return any(pattern.spells(word, open_ended=bool(self.subtree)) for word in self.words(template))
 
 
 @lru_cache(maxsize=4096)
 def guards(kind: Kind, runtime: str) -> tuple[Guard, ...]:
     found = []
     if kind.obstacle or kind.role in SENSITIVE_ROLES:
-        found.append(Guard(str(kind.obstacle or kind.role), (kind.leaf,)))
+        found.append(Guard(str(kind.obstacle or kind.role)))
     if kind.region:
-        found.append(Guard(str(kind.region), kind.region_words, is_subtree=True))
+        found.append(Guard(str(kind.region), kind.region_words))
     if kind.role in OWN_LAYOUT_ROLES and runtime != "qz" and not kind.obstacle:
-        found.append(Guard(f"{kind.role}, which only --runtime qz quantizes", (kind.leaf,)))
+        found.append(Guard(f"{kind.role}, which only --runtime qz quantizes"))
     return tuple(found)
 
 
@@ -100,16 +104,18 @@ def _refuse_absent_heads(pattern: Pattern, absent: list[str], covered: list[Laye
 def _past_guards(pattern: Pattern, covered: list[Layer], runtime: str) -> list[Layer]:
     """Leaves out the layers that the defaults keep and the pattern covers only in passing."""
     holding = {
-        kind: [guard for guard in guards(kind, runtime) if not guard.yields_to(pattern)]
-        for kind in {layer.kind for layer in covered}
+        (kind, template): [guard for guard in guards(kind, runtime) if not guard.yields_to(pattern, template)]
+        for kind, template in {(layer.kind, layer.template) for layer in covered}
     }
-    passed = [layer for layer in covered if not holding[layer.kind]]
+    passed = [layer for layer in covered if not holding[layer.kind, layer.template]]
     if not passed:
-        covered = sorted(covered, key=lambda layer: (not layer.kind.is_matrix, len(holding[layer.kind])))
-        in_force = holding[covered[0].kind]
+        first = min(
+            covered, key=lambda layer: (not layer.kind.is_matrix, len(holding[layer.kind, layer.template]))
+        )
+        in_force = holding[first.kind, first.template]
         raise PolicyError(
             f"{pattern.place}: {pattern.text!r} covers only layers that the defaults keep, such as "
-            f"{subject(covered[:1])} ({in_force[0].reason}); to override that, the pattern must spell out "
-            + " and ".join(repr(guard.words[0]) for guard in in_force)
+            f"{first.name} ({in_force[0].reason}); to override that, the pattern must spell out "
+            + " and ".join(repr(guard.words(first.template)[0]) for guard in in_force)
         )
     return passed

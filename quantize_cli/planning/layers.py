@@ -24,6 +24,8 @@ FusedSet = tuple[str, tuple[str, ...]]
 class Layer:
     name: str
     """The tensor's name less any `.weight`."""
+    template: str
+    """That name with its numbers masked."""
     kind: Kind
     weight: Weight
 
@@ -58,13 +60,14 @@ class Outline:
     def use(self, kind: Kind, encoding: Encoding) -> Use:
         rows, columns = kind.shape
         module = _MODULES.get(kind.role, "linear")
-        return Use(encoding, module, kind.template, rows, columns, self.architecture(kind))
+        return Use(encoding, module, kind.slicing, kind.needs_weight, rows, columns, self.architecture(kind))
 
 
 def outline_model(weights: Sequence[Weight], config: Mapping[str, Any] | None) -> Outline:
     layers = _classify(weights, Classifier(config))
     kinds = {layer.kind for layer in layers}
-    if not any(kind.role is Role.LINEAR and kind.region is None for kind in kinds):
+    has_tower = any(kind.region is Region.TOWER for kind in kinds)
+    if has_tower and not any(kind.role is Role.LINEAR and kind.region is None for kind in kinds):
         # With no language model beside it, a tower is the model.
         layers = _classify(weights, Classifier(config, towers=False))
         kinds = {layer.kind for layer in layers}
@@ -73,7 +76,7 @@ def outline_model(weights: Sequence[Weight], config: Mapping[str, Any] | None) -
     stated = [part["tie_word_embeddings"] for part in text_configs(config) if "tie_word_embeddings" in part]
     # With the head in the file, the outermost config has the last word.
     is_tied = (stated[-1] if heads else any(stated)) if stated else not heads
-    absent = _usual_heads(config, kinds) if tokens and not heads else ()
+    absent = _usual_heads(config, layers) if tokens and not heads else ()
     tied = frozenset([*tokens, *heads] if is_tied else [])
     towers = [(config or {}).get(key) for key in _TOWER_CONFIGS]
     return Outline(
@@ -95,9 +98,9 @@ def subject(layers: Sequence[Layer]) -> str:
 
 
 def _classify(weights: Sequence[Weight], classifier: Classifier) -> list[Layer]:
-    kind = classifier.kind
+    describe = classifier.template_and_kind
     return [
-        Layer(weight.name.removesuffix(".weight"), kind(weight.name, weight.shape, weight.dtype), weight)
+        Layer(weight.name.removesuffix(".weight"), *describe(weight.name, weight.shape, weight.dtype), weight)
         for weight in weights
     ]
 
@@ -117,8 +120,9 @@ def _vocabulary_layers(kinds: set[Kind], stated_size: int | None) -> tuple[list[
     return tokens, [kind for kind in by_token if kind.region is Region.HEAD]
 
 
-def _usual_heads(config: Mapping[str, Any] | None, kinds: set[Kind]) -> tuple[str, ...]:
+def _usual_heads(config: Mapping[str, Any] | None, layers: Iterable[Layer]) -> tuple[str, ...]:
+    templates = {layer.template for layer in layers}
     names = {"lm_head", architecture_of(config).head}
-    if any(kind.template.startswith("language_model.") for kind in kinds):
+    if any(template.startswith("language_model.") for template in templates):
         names.add("language_model.lm_head")
-    return tuple(sorted(names - {kind.template for kind in kinds}))
+    return tuple(sorted(names - templates))

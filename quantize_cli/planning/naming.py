@@ -11,7 +11,7 @@ from quantize_cli.compressed.matching import LINEAR, Matcher
 from quantize_cli.compressed.targets import Modules, rename, subtree_pattern, template_of
 from quantize_cli.compressed.vllm_rules import EXPERT_RENAMES, NEVER_FUSED
 from quantize_cli.errors import PlanRefusedError
-from quantize_cli.planning.layers import subject
+from quantize_cli.planning.layers import Layer, subject
 from quantize_cli.planning.objections import Draft
 from quantize_cli.planning.roles import HEADS, Kind, Region, Role
 
@@ -26,10 +26,7 @@ def name_layers(draft: Draft) -> dict[str, Any]:
     """The `quantization_config`, once it is shown to reproduce the draft."""
     entries = list(_entries(draft))
     ignore, entries = _ignore_subtrees(entries)
-    names: dict[str, dict[Encoding | None, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for _, template, encoding, members in entries:
-        names[template][encoding] += members
-    modules = Modules(names)
+    modules = Modules(entry[1:] for entry in entries)
     kept = {template for kind, template, encoding, _ in entries if not encoding and _may_be_linear(kind)}
     ignore += modules.patterns(None, kept)
     targets = _targets(draft, entries, modules)
@@ -40,8 +37,9 @@ def name_layers(draft: Draft) -> dict[str, Any]:
 def _entries(draft: Draft) -> Iterator[Entry]:
     """Every module under every name that a loader may give it."""
     groups = [
-        (kind, kind.template, choice.encoding, [layer.name for layer in layers])
+        (kind, template, choice.encoding, names)
         for (kind, choice), layers in draft.alike.items()
+        for template, names in _by_template(layers).items()
     ]
     groups += _absent_siblings(draft)
     stored = {template for _, template, _, _ in groups}
@@ -53,10 +51,18 @@ def _entries(draft: Draft) -> Iterator[Entry]:
     ]
     for kind, template, encoding, names in groups:
         yield kind, template, encoding, names
-        for alias in sorted(_aliases(kind, template, renamings) - stored):
-            yield kind, alias, encoding, names
+        if renamings or kind.role is Role.EXPERT:
+            for alias in sorted(_aliases(kind, template, renamings) - stored):
+                yield kind, alias, encoding, names
     for head in draft.outline.absent_heads:
         yield None, head, None, [head]
+
+
+def _by_template(layers: list[Layer]) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for layer in layers:
+        names[layer.template].append(layer.name)
+    return names
 
 
 def _aliases(kind: Kind, template: str, renamings: list[Renames]) -> set[str]:
@@ -68,7 +74,7 @@ def _aliases(kind: Kind, template: str, renamings: list[Renames]) -> set[str]:
 
 def _absent_siblings(draft: Draft) -> Iterator[tuple[Kind, str, Encoding | None, list[str]]]:
     """vLLM looks up every member of a fused set, also where some layers lack one."""
-    templates = {kind.template for kind, _ in draft.alike}
+    templates = {layer.template for layer in draft.choices}
     for (parent, leaves), layers in draft.fused_sets.items():
         if len(layers) < len(leaves):
             for name in {f"{parent}.{leaf}" for leaf in leaves} - {layer.name for layer in layers}:

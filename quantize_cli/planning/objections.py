@@ -9,6 +9,7 @@ from typing import Literal
 from quantize_cli.compressed import transformers_rules, vllm_rules
 from quantize_cli.compressed.encodings import Encoding, Format
 from quantize_cli.compressed.limits import Limit
+from quantize_cli.compressed.targets import leaf_of
 from quantize_cli.planning.fitting import Choice
 from quantize_cli.planning.layers import FusedSet, Layer, Outline, fused_sets, subject
 from quantize_cli.planning.roles import Kind, Region, Role
@@ -130,7 +131,9 @@ def _untested_layers(draft: Draft) -> Iterator[Objection]:
     """The sweep quantizes what the defaults do, and an untied language head."""
     for kind, _, layers in draft.quantized:
         unusual = kind.role if kind.role is Role.EMBEDDING else kind.region
-        if unusual and not (unusual is Region.HEAD and kind.leaf in ("lm_head", "embed_out")):
+        if unusual is Region.HEAD:
+            layers = [layer for layer in layers if leaf_of(layer.template) not in ("lm_head", "embed_out")]
+        if unusual and layers:
             yield Objection(layers, f"the tests do not cover such a layer ({unusual}) quantized", "unknown")
 
 

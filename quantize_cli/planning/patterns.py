@@ -44,6 +44,8 @@ class Pattern:
 
         `*gate*` is after more than `gate`, so it counts only if `open_ended`.
         """
+        if word.lower() not in self.text.lower():
+            return False  # Spares compiling a regex for every name in the model.
         wildcard = "" if open_ended else r"|\*|\.[*+]|\\w"
         text = self.text.replace(r"\b", " ")
         return re.search(rf"(?<!\w){re.escape(word)}(?!\w{wildcard})", text, re.IGNORECASE) is not None

@@ -7,12 +7,15 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cache
 from typing import Any, NamedTuple
 
 from quantize_cli.compressed.architectures import architectures_in, setting
 from quantize_cli.compressed.encodings import DENSE_ELEMENTS
+from quantize_cli.compressed.limits import Slicing
 from quantize_cli.compressed.matching import EMBEDDING, LINEAR
-from quantize_cli.compressed.targets import INDEX, template_of
+from quantize_cli.compressed.targets import INDEX, leaf_of, template_of
+from quantize_cli.compressed.vllm_rules import slicing_of
 from quantize_cli.numerics.blocks import Shape
 
 
@@ -79,15 +82,11 @@ class _Tensor(NamedTuple):
     parts: list[str]
     leaf: str
     shape: Shape
-    dtype: str
     is_weight: bool
     """Whether its name ends in `.weight`, as that of a module's main parameter does."""
+    is_matrix: bool
     vocabulary: object
     has_conv1d: bool
-
-    @property
-    def is_matrix(self) -> bool:
-        return self.is_weight and len(self.shape) == 2
 
     @property
     def is_convolution(self) -> bool:
@@ -117,12 +116,8 @@ _MODULE_CLASSES = {Role.LINEAR: LINEAR, Role.EXPERT: LINEAR, Role.EMBEDDING: EMB
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Kind:
-    """What the tensors that differ only in their layer and expert numbers have in common."""
+    """All that planning goes by, but for the name. A model has few kinds, however its tensors are named."""
 
-    template: str
-    """The module's name with its numbers masked."""
-    leaf: str
-    """The last part of that name that is not a number."""
     shape: Shape
     dtype: str
     is_matrix: bool
@@ -131,6 +126,9 @@ class Kind:
     region: Region | None
     region_words: tuple[str, ...]
     """The name parts that put it in its region."""
+    slicing: Slicing
+    needs_weight: bool
+    """Whether it is one of its architecture's `unpackable` layers."""
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -156,33 +154,50 @@ class Classifier:
         has_mtp = setting(config, "num_nextn_predict_layers")
         self._first_mtp_layer = setting(config, "num_hidden_layers") if has_mtp else None
         self._regions = {word: region for word, region in REGIONS.items() if towers or region != Region.TOWER}
-        self._kinds: dict[tuple[str, Shape, str, str], Kind] = {}
+        self._unpackable = tuple(end for part in architectures_in(config) for end in part.unpackable)
+        self._shared_kind = cache(Kind)
+        self._found: dict[tuple[str, Shape, str, str], tuple[str, Kind]] = {}
 
     def kind(self, name: str, shape: Shape, dtype: str = "F32") -> Kind:
+        return self.template_and_kind(name, shape, dtype)[1]
+
+    def template_and_kind(self, name: str, shape: Shape, dtype: str) -> tuple[str, Kind]:
         key = (template_of(name), shape, dtype, self._mtp_layer(name))
-        kind = self._kinds.get(key)
-        if kind is None:
-            kind = self._kinds[key] = self._classify(*key)
-        return kind
+        found = self._found.get(key)
+        if found is None:
+            found = self._found[key] = self._classify(*key)
+        return found
 
     def _mtp_layer(self, name: str) -> str:
         """The layer's number, if it lies past the main model's last layer."""
         number = self._first_mtp_layer and _LAYER_NUMBER.search(name)
         return number[1] if number and int(number[1]) >= (self._first_mtp_layer or 0) else ""
 
-    def _classify(self, name: str, shape: Shape, dtype: str, mtp_layer: str) -> Kind:
+    def _classify(self, name: str, shape: Shape, dtype: str, mtp_layer: str) -> tuple[str, Kind]:
         template = name.removesuffix(".weight")
         parts = template.split(".")
-        leaf = next(part for part in reversed(parts) if part != INDEX)
         is_weight = template != name
-        tensor = _Tensor(template, parts, leaf, shape, dtype, is_weight, self._vocabulary, self._has_conv1d)
+        is_matrix = is_weight and len(shape) == 2
+        tensor = _Tensor(
+            template,
+            parts,
+            leaf_of(template),
+            shape,
+            is_weight,
+            is_matrix,
+            self._vocabulary,
+            self._has_conv1d,
+        )
         role = next(role for role, applies in _ROLES if applies(tensor))
         outer_parts = parts[: parts.index(INDEX)] if INDEX in parts else parts
-        words = tuple(part for part in outer_parts if part in self._regions)
+        words = tuple(filter(self._regions.__contains__, outer_parts))
         region = self._regions[words[0]] if words else None
         if mtp_layer and region is None:
             region, words = Region.MTP, (mtp_layer,)
-        return Kind(template, leaf, shape, dtype, tensor.is_matrix, role, region, words)
+        needs_weight = f".{template}".endswith(self._unpackable)
+        return template, self._shared_kind(
+            shape, dtype, is_matrix, role, region, words, slicing_of(parts), needs_weight
+        )
 
 
 def _is_loose(parts: list[str]) -> bool:

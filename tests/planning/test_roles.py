@@ -2,6 +2,7 @@
 
 import pytest
 
+from quantize_cli.planning.roles import Classifier
 from tests.support.plans import decisions, decoder, headers, plan, refusal
 
 SQUARE = (256, 256)
@@ -58,6 +59,13 @@ def test_the_defaults_keep(name, shape, reason):
 )
 def test_the_defaults_quantize(name, shape):
     assert decisions(plan(decoder(extra={f"{name}.weight": shape})))[name].encoding
+
+
+def test_layers_are_of_one_kind_unless_their_names_say_something_that_planning_goes_by():
+    kind = Classifier({"model_type": "mamba"}).kind
+    alike, *others = (kind(f"{name}.weight", SQUARE) for name in ("a.b", "a.o_proj", "a.k_proj", "a.dt_proj"))
+    assert kind("block_7.other.weight", SQUARE) is alike
+    assert len({alike, *others}) == 4
 
 
 def test_a_tower_with_no_language_model_beside_it_is_quantized():
