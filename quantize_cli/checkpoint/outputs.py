@@ -43,6 +43,8 @@ def find_obstacle(target: Path, source: Model, overwrite: bool | None) -> str | 
                 f"is not empty, and has no {MANIFEST_NAME} to show that qz wrote it, so qz will not "
                 "replace it; choose another output, or remove it yourself"
             )
+        if os.path.lexists(target / ".git"):
+            return "is a git repository, whose history qz will not replace; choose another output"
         if not overwrite:
             remedy = "remove it" if overwrite is None else "pass --overwrite to replace it"
             return f"already holds a model that qz wrote; {remedy}, or choose another output"

@@ -106,6 +106,14 @@ def test_overwrite_never_replaces_what_qz_did_not_write(target, source):
     assert folder_contents(target) == before
 
 
+def test_overwrite_never_replaces_a_git_repository(target, source):
+    clone = OLD | {".git/HEAD": "commits that were never pushed"}
+    write_side_files(target, clone)
+    with pytest.raises(OutputError, match="git repository"):
+        publish(target, source, overwrite=True)
+    assert holds(target, clone)
+
+
 def test_files_that_appear_at_the_target_during_a_run_are_not_lost(target, source):
     with pytest.raises(OutputError), staged_output(target, source, overwrite=True, needed_bytes=0):
         write_side_files(target, {"notes.txt": "mine"})
