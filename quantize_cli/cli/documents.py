@@ -25,16 +25,18 @@ class Document(Generic[Result]):
     failure: Failure | None
 
 
-def encode_outcome(outcome: Outcome, command: str | None) -> bytes:
+def encode_outcome(outcome: Outcome, command: str | None) -> bytes | bytearray:
     """One line of ASCII, which means the same in every locale and does nothing to a terminal."""
     document = Document(1, __version__, command, outcome.status, outcome.result, outcome.failure)
+    encoded, encode = bytearray(), msgspec.json.Encoder().encode_into
     try:
-        encoded = msgspec.json.encode(document)
+        encode(document, encoded)
     except UnicodeEncodeError:
-        encoded = msgspec.json.encode(_without_surrogates(msgspec.to_builtins(document)))
-    if not encoded.isascii():
-        encoded = re.sub(rb"[\x80-\xff]+", lambda run: json.dumps(run[0].decode())[1:-1].encode(), encoded)
-    return encoded + b"\n"
+        encode(_without_surrogates(msgspec.to_builtins(document)), encoded)
+    encoded += b"\n"  # In place: the document can take tens of megabytes.
+    if encoded.isascii():
+        return encoded
+    return re.sub(rb"[\x80-\xff]+", lambda run: json.dumps(run[0].decode())[1:-1].encode(), encoded)
 
 
 def _without_surrogates(value: Any) -> Any:

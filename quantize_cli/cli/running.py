@@ -65,7 +65,7 @@ def _explain(error: BaseException) -> Outcome:
     return Outcome(BUG_STATUS, failure=Failure("internal", (problem,)), detail=trace)
 
 
-def _render(outcome: Outcome, command: str | None, as_json: bool) -> bytes:
+def _render(outcome: Outcome, command: str | None, as_json: bool) -> bytes | bytearray:
     if as_json:
         from quantize_cli.cli.documents import encode_outcome
 
@@ -73,7 +73,7 @@ def _render(outcome: Outcome, command: str | None, as_json: bool) -> bytes:
     return "".join(line + "\n" for line in outcome.lines()).encode(sys.stdout.encoding, "backslashreplace")
 
 
-def _print(output: bytes) -> None:
+def _print(output: bytes | bytearray) -> None:
     sys.stdout.buffer.write(output)
     sys.stdout.flush()
 
