@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from quantize_cli.checkpoint.failures import name_some
 from quantize_cli.checkpoint.index import read_index
@@ -61,6 +62,12 @@ def choose_in_folder(store: Store) -> Choice:
             "give the path of the one to use"
         )
     return choose_named(store, candidates[0])
+
+
+def holds_weights(path: Path) -> bool:
+    """Whether `path` is, or has directly in it, a safetensors file or what is left of one."""
+    names = [entry.name for entry in path.iterdir()] if path.is_dir() else [path.name]
+    return any(ANY_FILE.fullmatch(name) for name in names)
 
 
 def count_shards(store: Store, name: str) -> int:

@@ -3,7 +3,9 @@
 import codecs
 import re
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 
 from quantize_cli.checkpoint.documents import file_size
@@ -71,11 +73,17 @@ def copy_side_files(model: Model, folder: Path) -> None:
         with system_failures(target):
             file_size(source)
             target.parent.mkdir(parents=True, exist_ok=True)
-            with source.open("rb") as reader, target.open("wb") as writer:
-                # transformers cannot parse JSON that starts with a byte order mark.
-                if not name.endswith(".json") or reader.read(3) != codecs.BOM_UTF8:
-                    reader.seek(0)
+            with open_side_file(source) as reader, target.open("wb") as writer:
                 shutil.copyfileobj(reader, writer)
+
+
+@contextmanager
+def open_side_file(path: Path) -> Iterator[BufferedReader]:
+    """What an output inherits of the file: transformers cannot parse JSON with a byte order mark."""
+    with path.open("rb") as file:
+        if not path.name.endswith(".json") or file.read(3) != codecs.BOM_UTF8:
+            file.seek(0)
+        yield file
 
 
 def _is_foreign(path: str, name: str) -> bool:

@@ -18,7 +18,7 @@ from quantize_cli.checkpoint.limits import MAX_HEADER_BYTES, MAX_JSON_BYTES
 from quantize_cli.checkpoint.model import MANIFEST_NAME, Model
 from quantize_cli.compressed.contents import UnsupportedFormatError
 from quantize_cli.errors import CheckpointError
-from quantize_cli.jobs.checksums import DIGEST_BYTES, Receipt
+from quantize_cli.jobs.checksums import CHUNK_BYTES, DIGEST_BYTES, Receipt, spans
 from quantize_cli.jobs.model_card import is_card
 from quantize_cli.jobs.origin import record_origin
 from quantize_cli.jobs.results import ErrorFigures
@@ -69,6 +69,9 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     """The maximum and mean absolute error, and the relative error."""
 
 
+decode_entry = msgspec.json.Decoder(Entry).decode
+
+
 class _Version(msgspec.Struct):
     manifest_version: Annotated[int, msgspec.Meta(ge=1)]
 
@@ -85,7 +88,7 @@ class Manifest(_Version):
     """Left encoded, in a third of the memory."""
 
     def entries(self) -> Iterator[Entry]:
-        return map(msgspec.json.Decoder(Entry).decode, self.weights)
+        return map(decode_entry, self.weights)
 
 
 def is_recorded(name: str) -> bool:
@@ -103,8 +106,11 @@ def record_shard(path: Path) -> FileRecord:
     size = file_size(path)
     with path.open("rb") as file:
         length = file.read(LENGTH_BYTES)
-        header = file.read(min(int.from_bytes(length, "little"), size, MAX_HEADER_BYTES))
-    return FileRecord(size, xxhash.xxh3_64_hexdigest(length + header))
+        digest = xxhash.xxh3_64(length)
+        # In pieces, as the header of very many tensors would show in peak memory.
+        for start, stop in spans(min(int.from_bytes(length, "little"), size, MAX_HEADER_BYTES), CHUNK_BYTES):
+            digest.update(file.read(stop - start))
+    return FileRecord(size, digest.hexdigest())
 
 
 def list_files(folder: Path) -> list[str]:

@@ -266,7 +266,7 @@ MUTATIONS = [
              document("config.json", lambda found: found.pop("quantization_config")), CONFIG,
              alone="structure: no quantization_config says how"),
     Mutation("layer count edited", document("config.json", lambda found: found.update(num_hidden_layers=3)),
-             CONFIG, "source: num_hidden_layers is 3, but 2"),
+             CONFIG, "source: num_hidden_layers is 3, but 2", "structure: layer 2 is not stored"),
     Mutation("config cut short", write("config.json", b'{"model_type": '), CONFIG,
              alone="structure: config.json: is not valid JSON"),
     Mutation("config deleted", delete("config.json"), "checksums: config.json: is missing",

@@ -1,7 +1,7 @@
 """Is each tensor's error within what its scheme can give, and within the user's thresholds?"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 
@@ -41,35 +41,43 @@ class Thresholds:
         return {name: value for name, value in both.items() if value is not None}
 
 
-def check_bounds(measurements: Sequence[Measurement], findings: Findings, *, has_manifest: bool) -> None:
-    """The check that needs no threshold."""
-    usable = [measurement for measurement in measurements if not measurement.source_has_changed]
-    for measurement in usable:
+def check_bounds(
+    measurements: Iterable[Measurement], findings: Findings, *, has_manifest: bool
+) -> dict[str, Deviation]:
+    """The check that needs no threshold. It gives each weight's errors, by name."""
+    deviations, quantized, dense = {}, 0, 0
+    for measurement in measurements:
+        stored = measurement.stored
+        deviations[stored.name] = measurement.comparison.deviation
+        if measurement.source_has_changed:
+            continue
+        quantized += stored.encoding is not None
+        dense += stored.encoding is None
         if cause := _find_excess(measurement, has_manifest):
-            findings.fault("error_bound", measurement.stored.name, cause)
-    quantized = sum(measurement.stored.encoding is not None for measurement in usable)
+            findings.fault("error_bound", stored.name, cause)
     findings.checked(
         "error_bound",
         f"{counted(quantized, 'quantized weight')} lie within the error that their schemes can give, "
-        f"and {len(usable) - quantized:,} dense ones equal the source",
+        f"and {dense:,} dense ones equal the source",
     )
+    return deviations
 
 
 def check_thresholds(
-    measurements: Sequence[Measurement], unmeasured: str | None, thresholds: Thresholds, findings: Findings
+    deviations: Mapping[str, Deviation], unmeasured: str | None, thresholds: Thresholds, findings: Findings
 ) -> None:
     """`unmeasured` says why some or all of the errors are unknown, which no threshold may pass."""
     for name, limit in thresholds.given.items():
         flag = f"--{name.replace('_', '-')} {limit:g}"
         misses = [
-            (*miss, measurement.stored.name)
-            for measurement in measurements
-            if (miss := _find_miss(name, limit, measurement.comparison.deviation))
+            (*miss, subject)
+            for subject, deviation in deviations.items()
+            if (miss := _find_miss(name, limit, deviation))
         ]
         for _, cause, subject in sorted(misses, reverse=True):
             findings.fault(name, subject, f"{cause} {flag}")
         if unmeasured is None:
-            findings.checked(name, f"each of {counted(len(measurements), 'tensor')} meets {flag}")
+            findings.checked(name, f"each of {counted(len(deviations), 'tensor')} meets {flag}")
         else:
             findings.skipped(name, f"it cannot be measured, since {unmeasured}")
             findings.fault(name, flag, f"cannot be measured, since {unmeasured}")

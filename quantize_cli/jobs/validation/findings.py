@@ -22,6 +22,11 @@ class Findings:
     def skipped(self, check: CheckName, why: str) -> None:
         self._outcomes[check] = False, why
 
+    def sorted_faults(self) -> tuple[Fault, ...]:
+        """In the order of the checks, some of which run side by side."""
+        order = get_args(CheckName)
+        return tuple(sorted(self.faults, key=lambda fault: order.index(fault.check)))
+
     def checks(self) -> tuple[Check, ...]:
         counts, checks = Counter(fault.check for fault in self.faults), []
         for name in filter(self._outcomes.__contains__, get_args(CheckName)):

@@ -1,6 +1,6 @@
 """Is every file and tensor what the manifest says that `quantize` wrote?"""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,6 +24,9 @@ from quantize_cli.jobs.runners import Runner
 from quantize_cli.jobs.validation.findings import Findings, counted
 from quantize_cli.jobs.validation.portions import Portions
 
+_Expected = tuple[TensorInfo, int, str]
+"""A tensor, the size of its pieces, and its recorded checksum."""
+
 
 def check_integrity(
     folder: Path,
@@ -38,9 +41,9 @@ def check_integrity(
     _check_files(folder, manifest.files, record_file, "has changed", findings)
     _check_strays([*list_files(folder), *(model.left_out if model else ())], manifest, findings)
     tensors = model.tensors if model else _readable_tensors(folder, manifest)
-    count = _check_tensors(tensors, manifest, runner, portions, findings)
+    _check_tensors(tensors, manifest, runner, portions, findings)
     files = counted(len(manifest.shards) + len(manifest.files), "file")
-    findings.checked("checksums", f"{counted(count, 'tensor')} and {files} match the manifest")
+    findings.checked("checksums", f"{counted(len(tensors), 'tensor')} and {files} match the manifest")
 
 
 def _check_files(
@@ -85,11 +88,25 @@ def _check_tensors(
     runner: Runner,
     portions: Portions,
     findings: Findings,
-) -> int:
-    unlisted, wanted, expected, count = dict(tensors), [], [], 0
+) -> None:
+    size = sum([tensor.stop - tensor.start for tensor in tensors.values()])
+    expected = _match_records(tensors, manifest, findings)
+    for (tensor, _, then), now in portions.map(_checksum, runner, expected, lambda each: each[0].size, size):
+        if now != then:
+            findings.fault("checksums", tensor.name, "its bytes have changed since it was written")
+
+
+def _checksum(runner: Runner, expected: Sequence[_Expected]) -> list[str]:
+    return checksum_tensors(runner, [each[:2] for each in expected])
+
+
+def _match_records(
+    tensors: Mapping[str, TensorInfo], manifest: Manifest, findings: Findings
+) -> Iterator[_Expected]:
+    """The tensors whose headers agree with the manifest. The others are faults."""
+    unlisted = dict(tensors)
     for entry in manifest.entries():
         for record, checksum in zip(manifest.layouts[entry.layout].tensors, entry.checksums, strict=True):
-            count += 1
             name = entry.name + record.suffix
             if (tensor := unlisted.pop(name, None)) is None:
                 findings.fault("checksums", name, "is in the manifest, but missing from the readable shards")
@@ -97,13 +114,6 @@ def _check_tensors(
                 now, then = (describe_tensor(side.dtype, side.shape) for side in (tensor, record))
                 findings.fault("checksums", name, f"is {now}, but was written as {then}")
             else:
-                wanted.append((tensor, record.piece_bytes))
-                expected.append(checksum)
+                yield tensor, record.piece_bytes, checksum
     for name in unlisted:
         findings.fault("checksums", name, "is an extra tensor, which the manifest does not list")
-    del unlisted
-    found = portions.map(checksum_tensors, runner, wanted, lambda pair: pair[0].size)
-    for (tensor, _), then, now in zip(wanted, expected, found, strict=True):
-        if now != then:
-            findings.fault("checksums", tensor.name, "its bytes have changed since it was written")
-    return count

@@ -1,7 +1,8 @@
 """Runs a stage some thousand tensors at a time, so that memory does not hold a step for each of them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import TypeVar
 
 from quantize_cli.jobs.progress import Progress
@@ -10,7 +11,7 @@ from quantize_cli.jobs.runners import Runner
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-PORTION = 4096
+PORTION = 2048
 
 
 @dataclass
@@ -32,15 +33,15 @@ class Portions:
         self,
         work: Callable[[Runner, Sequence[Item]], list[Result]],
         runner: Runner,
-        items: Sequence[Item],
+        items: Iterable[Item],
         size_of: Callable[[Item], int],
-    ) -> Iterator[Result]:
-        before, in_all = 0, sum(map(size_of, items))
-        length = max(len(items), 1) if self.is_on_cluster else PORTION
-        for start in range(0, len(items), length):
-            portion = items[start : start + length]
+        total_size: int,
+    ) -> Iterator[tuple[Item, Result]]:
+        """Each item with its result. Items are drawn only as their portion comes up."""
+        before, waiting = 0, iter(items)
+        while portion := list(islice(waiting, None if self.is_on_cluster else PORTION)):
             size = sum(map(size_of, portion))
-            self._span = before, size, in_all
-            yield from work(runner, portion)
+            self._span = before, size, total_size
+            yield from zip(portion, work(runner, portion), strict=True)
             before += size
         self._span = None

@@ -2,28 +2,27 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from quantize_cli.checkpoint.model import CONFIG_NAME, Model
+import msgspec
+
+from quantize_cli.checkpoint.choosing import holds_weights
+from quantize_cli.checkpoint.model import Model
 from quantize_cli.checkpoint.opening import open_model
-from quantize_cli.compressed.architectures import setting
 from quantize_cli.compressed.contents import Contents, describe_tensor
 from quantize_cli.compressed.weights import Weight
 from quantize_cli.errors import CheckpointError, SystemFailureError
 from quantize_cli.jobs.comparing import Comparison, Pair, compare_weights
-from quantize_cli.jobs.manifest import Manifest
+from quantize_cli.jobs.manifest import Manifest, decode_entry
 from quantize_cli.jobs.origin import find_origin
 from quantize_cli.jobs.progress import Progress
 from quantize_cli.jobs.runners import Runner
 from quantize_cli.jobs.validation.findings import Findings, counted
 from quantize_cli.jobs.validation.portions import Portions
+from quantize_cli.jobs.validation.side_files import check_side_files
 from quantize_cli.planning.stored import read_weights
 
-_SIZES = (
-    *("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size"),
-    *("num_attention_heads", "num_key_value_heads", "head_dim"),
-)
 _REBUILT_AT_LOAD = ("inv_freq", "position_ids", "masked_bias", "attn.bias", "attention.bias")
 """Buffers of older checkpoints, which tools that go through transformers do not save again."""
 _ASK = "name it with --source"
@@ -32,11 +31,11 @@ _ASK = "name it with --source"
 @dataclass(frozen=True, slots=True)
 class Source:
     model: Model
-    weights: tuple[Weight, ...]
+    weights: dict[str, Weight]
+    """Measuring empties this, so that the figures can take the room of the weights that are done."""
 
 
-@dataclass(frozen=True, slots=True)
-class Measurement:
+class Measurement(msgspec.Struct, frozen=True, gc=False):
     source: Weight
     stored: Weight
     comparison: Comparison
@@ -47,7 +46,7 @@ class Measurement:
 
 def open_source(location: str | os.PathLike[str], progress: Progress | None) -> Source:
     model = open_model(location, progress=progress)
-    return Source(model, read_weights(model))
+    return Source(replace(model, tensors={}), {weight.name: weight for weight in read_weights(model)})
 
 
 def open_recorded_source(
@@ -59,7 +58,7 @@ def open_recorded_source(
         return None
     location = find_origin(manifest.source, folder)
     is_on_hub = location.startswith("hf://")
-    if not is_on_hub and not os.path.lexists(location):
+    if not is_on_hub and _has_left(Path(location), folder):
         findings.skipped("source", f"the source is no longer at {manifest.source}; {_ASK}")
         return None
     try:
@@ -73,6 +72,14 @@ def open_recorded_source(
         return None
 
 
+def _has_left(recorded: Path, output: Path) -> bool:
+    """Once the output is moved, its relative path may lead to any folder, even to the output itself."""
+    if not os.path.exists(recorded):  # noqa: PTH110 (it never raises)
+        return True
+    folder = recorded if recorded.is_dir() else recorded.parent
+    return folder.samefile(output) or (recorded.is_dir() and not holds_weights(recorded))
+
+
 def measure(
     source: Source,
     model: Model,
@@ -81,33 +88,35 @@ def measure(
     runner: Runner,
     portions: Portions,
     findings: Findings,
-) -> list[Measurement]:
-    originals = {weight.name: weight for weight in source.weights}
+) -> Iterator[Measurement]:
+    """They come one by one, since all of them together would be a large share of peak memory."""
+    check_side_files(source.model, model, manifest, findings)
+    originals, count = source.weights, len(source.weights)
     if manifest is None:
-        records: dict[str, _Record] = {}
-        _allow_for_resaving(originals, source.model, model, contents, findings)
+        records = {}
+        _allow_for_resaving(originals, source.model, model, contents)
     else:
         records = _check_recorded_weights(originals, manifest, findings)
-    pairs = list(_pair_up(originals, model, contents.weights, records, findings))
-    measurements = []
-    comparisons = portions.map(compare_weights, runner, pairs, lambda pair: pair.source.size)
-    for pair, comparison in zip(pairs, comparisons, strict=True):
-        _, digest, error = records.pop(pair.stored.name, _NO_RECORD)
-        has_changed = digest is not None and digest != comparison.source_digest
+    pairs = _pair_up(originals, model, contents.weights, records, findings)
+    size = sum([weight.size for weight in originals.values()])
+    for pair, comparison in portions.map(compare_weights, runner, pairs, lambda pair: pair.source.size, size):
+        record = records.pop(pair.stored.name, None)
+        entry = decode_entry(record.entry) if record else None
+        has_changed = entry is not None and entry.source_checksum != comparison.source_digest
         if has_changed:
             findings.fault("source", pair.source.name, "has changed in the source since it was quantized")
-        measurements.append(Measurement(pair.source, pair.stored, comparison, error, has_changed))
-    what = f"the source has the same {counted(len(source.weights), 'tensor')}"
+        error = entry.error[2] if entry and entry.error else None
+        yield Measurement(pair.source, pair.stored, comparison, error, has_changed)
+    what = f"the source has the same {counted(count, 'tensor')}"
     unknown = (
         " by name and shape; with no manifest, nothing says whether their values are the ones that were read"
     )
     findings.checked("source", what + (", unchanged since they were read" if manifest else unknown))
-    return measurements
 
 
-_Record = tuple[int | None, str | None, float | None]
-"""A source weight's piece size and checksum, and its relative error."""
-_NO_RECORD: _Record = (None, None, None)
+class _Record(msgspec.Struct, frozen=True, gc=False):
+    source_piece_bytes: int
+    entry: msgspec.Raw
 
 
 def _check_recorded_weights(
@@ -115,9 +124,10 @@ def _check_recorded_weights(
 ) -> dict[str, _Record]:
     """Hold the source's headers against the manifest. What fails is left out of `originals`."""
     records: dict[str, _Record] = {}
-    for entry in manifest.entries():
+    for encoded, entry in zip(manifest.weights, manifest.entries(), strict=True):
         layout, weight = manifest.layouts[entry.layout], originals.get(entry.name)
-        records[entry.name] = layout.source_piece_bytes, entry.source_checksum, entry.error and entry.error[2]
+        # The weight's own name is already in memory.
+        records[weight.name if weight else entry.name] = _Record(layout.source_piece_bytes, encoded)
         if weight is None:
             findings.fault("source", entry.name, "has gone from the source since it was quantized")
         elif weight.dtype != layout.source_dtype or weight.shape != layout.source_shape:
@@ -132,13 +142,9 @@ def _check_recorded_weights(
 
 
 def _allow_for_resaving(
-    originals: dict[str, Weight], source: Model, model: Model, contents: Contents, findings: Findings
+    originals: dict[str, Weight], source: Model, model: Model, contents: Contents
 ) -> None:
     """Other tools load a model and save it again, which may store or drop a tied head, and drops buffers."""
-    for key in _SIZES:
-        then, now = setting(source.config, key), setting(model.config, key)
-        if then and now and then != now:
-            findings.fault("source", CONFIG_NAME, f"{key} is {now}, but {then} in the source")
     stored = {weight.name for weight in contents.weights}
     droppable: tuple[str, ...] = _REBUILT_AT_LOAD
     embedding = next(
@@ -168,7 +174,8 @@ def _pair_up(
             cause = f"has shape {list(stored.shape)}, but {list(original.shape)} in the source"
             findings.fault("source", stored.name, cause)
         else:
-            yield Pair(original, stored, records.get(stored.name, _NO_RECORD)[0])
+            record = records.get(stored.name)
+            yield Pair(original, stored, record.source_piece_bytes if record else None)
     for name in originals:
         if not _is_present(name, model):  # Otherwise its structure is at fault.
             findings.fault("source", name, "is in the source, but missing from the checkpoint")

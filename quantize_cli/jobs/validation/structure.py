@@ -1,5 +1,7 @@
 """Would a loader that starts from `config.json` find just the files and tensors that it expects?"""
 
+import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -18,12 +20,16 @@ from quantize_cli.compressed.matching import LINEAR
 from quantize_cli.compressed.targets import rename
 from quantize_cli.compressed.weights import Weight
 from quantize_cli.jobs.validation.findings import Findings, counted
+from quantize_cli.planning.fitting import Choice
+from quantize_cli.planning.layers import outline_model, subject
+from quantize_cli.planning.objections import Draft, transformers_objections
 from quantize_cli.planning.roles import Classifier, Kind, Region, Role
 
 _TIED_HEADS = (
     *("lm_head", "language_model.lm_head", "lm_head.decoder", "cls.predictions.decoder"),
     *("proj_out", "embed_out", "output_projection"),
 )
+_LAYER_NUMBER = re.compile(r"(?:^|\.)layers\.([0-9]{1,9})\.")
 _WITH_HEADS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _RENAMED = f"transformers renames this layer, and {CONFIG_NAME} fits only its name in the file"
 _OFTEN_RENAMED = (Region.TOWER, Region.PROJECTOR)
@@ -32,6 +38,11 @@ _OFTEN_RENAMED = (Region.TOWER, Region.PROJECTOR)
 def check_structure(model: Model, contents: Contents, findings: Findings) -> None:
     for mismatch in contents.mismatches:
         findings.fault("structure", *mismatch)
+    spelling = (find_settings(model.config) or {}).get("quant_method")
+    if contents.method and spelling != contents.method:
+        cause = f"transformers takes quant_method {spelling!r} for unknown, and would load random weights"
+        findings.fault("structure", CONFIG_NAME, f"{cause}; write {contents.method!r}")
+    _check_depth(model, contents.weights, findings)
     if contents.method == reading.METHOD:
         declaration = read_declaration(model.config)
         _check_declaration(model, declaration, findings)
@@ -60,6 +71,33 @@ def check_weight_files(model: Model, findings: Findings) -> None:
             findings.warnings.append(
                 f"{name} may hold weights, but is no part of the model and was not checked"
             )
+
+
+def check_transformers(model: Model, contents: Contents, findings: Findings) -> None:
+    """The limits that `quantize` plans within. Only warnings: the output may be meant for another runtime."""
+    encodings = {weight.encoding for weight in contents.weights}
+    if contents.method != reading.METHOD or any(each and each.format == Format.QZ for each in encodings):
+        return
+    outline = outline_model(contents.weights, model.config)
+    choices = {encoding: Choice(encoding, "", "") for encoding in encodings}
+    draft = Draft(outline, {layer: choices[layer.weight.encoding] for layer in outline.layers})
+    findings.warnings += [
+        f"{subject(objection.layers)}: {objection.reason.partition('; ')[0]}"
+        for objection in transformers_objections(draft)
+        if objection.loads == "no"
+    ]
+
+
+def _check_depth(model: Model, weights: Iterable[Weight], findings: Findings) -> None:
+    """Where the source lacks a layer too, only the config shows it. Unknown architectures may skip some."""
+    depth = setting(model.config, "num_hidden_layers")
+    if not (depth and architecture_of(model.config).tested):
+        return
+    numbers = {int(match[1]) for weight in weights if (match := _LAYER_NUMBER.search(weight.name))}
+    first_absent = next(number for number in itertools.count() if number not in numbers)
+    if numbers and first_absent < depth:
+        cause = f"num_hidden_layers is {depth}, but layer {first_absent} is not stored"
+        findings.fault("structure", CONFIG_NAME, f"{cause}, so a loader would fill it with random values")
 
 
 def _check_declaration(model: Model, declaration: Declaration, findings: Findings) -> None:
@@ -91,11 +129,7 @@ def _check_declaration(model: Model, declaration: Declaration, findings: Finding
 def _keywords(settings: Mapping[str, Any]) -> list[str]:
     """The values that transformers compares letter for letter."""
     groups = [group for group in (settings.get("config_groups") or {}).values() if isinstance(group, dict)]
-    words = [
-        settings["quant_method"],
-        settings.get("quantization_status"),
-        *(g.get("format") for g in groups),
-    ]
+    words = [settings.get("quantization_status"), *(group.get("format") for group in groups)]
     return [word for word in words if word]
 
 
@@ -118,7 +152,7 @@ class _Layers:
             elif weight.encoding.format != Format.QZ:
                 self._check_quantized(weight, weight.encoding, kind)
         if not has_head:
-            self._check_tied_head()
+            self._check_absent_head()
         self.findings.warnings += [f"{name_some(names, 3)}: {doubt}" for doubt, names in self.doubts.items()]
 
     def _is_targeted(self, module: str, classes: tuple[str, ...]) -> bool:
@@ -175,10 +209,16 @@ class _Layers:
     def _is_mentioned(self, words: tuple[str, ...]) -> bool:
         return any(word in entry for entry in self.declaration.ignore for word in words)
 
-    def _check_tied_head(self) -> None:
-        classes = self.config.get("architectures")
-        has_head = isinstance(classes, list) and any(str(name).endswith(_WITH_HEADS) for name in classes)
-        if has_head and all(self._is_targeted(name, LINEAR) for name in _TIED_HEADS):
+    def _check_absent_head(self) -> None:
+        listed = self.config.get("architectures")
+        classes = [str(name) for name in listed] if isinstance(listed, list) else []
+        is_untied = self.config.get("tie_word_embeddings") is False and architecture_of(self.config).tested
+        if is_untied and any(name.endswith("ForCausalLM") for name in classes):
+            cause = f"is not stored, and {CONFIG_NAME} does not tie it, so a loader would make it random"
+            self.findings.fault("structure", "lm_head", cause)
+        elif any(name.endswith(_WITH_HEADS) for name in classes) and all(
+            self._is_targeted(name, LINEAR) for name in _TIED_HEADS
+        ):
             cause = (
                 f"is not stored, as a tied head is not, but {CONFIG_NAME} quantizes it; list it in `ignore`"
             )

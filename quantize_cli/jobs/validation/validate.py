@@ -1,10 +1,11 @@
 """Runs the checks in turn, and gives the verdict."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from quantize_cli.checkpoint.choosing import holds_weights
 from quantize_cli.checkpoint.failures import system_failures
 from quantize_cli.checkpoint.model import CONFIG_NAME, INDEX_NAME, MANIFEST_NAME, Model
 from quantize_cli.checkpoint.opening import HUB_PREFIX, open_model
@@ -21,14 +22,8 @@ from quantize_cli.jobs.validation.findings import Findings, counted
 from quantize_cli.jobs.validation.integrity import check_integrity
 from quantize_cli.jobs.validation.portions import Portions
 from quantize_cli.jobs.validation.results import CheckName, ValidatedTensor, ValidateResult
-from quantize_cli.jobs.validation.source import (
-    Measurement,
-    Source,
-    measure,
-    open_recorded_source,
-    open_source,
-)
-from quantize_cli.jobs.validation.structure import check_structure, check_weight_files
+from quantize_cli.jobs.validation.source import Source, measure, open_recorded_source, open_source
+from quantize_cli.jobs.validation.structure import check_structure, check_transformers, check_weight_files
 from quantize_cli.jobs.validation.values import check_values
 from quantize_cli.numerics.deviation import Deviation
 from quantize_cli.planning.stored import survey_checkpoint
@@ -63,22 +58,22 @@ def validate_checkpoint(
         origin = _find_source(opened, source, findings, progress, is_needed=bool(thresholds.given))
         portions = Portions(progress, is_on_cluster=scheduler is not None)
         with open_runner(threads, scheduler, portions.report) as runner:
-            measurements = _run_checks(opened, origin, runner, portions, findings)
-    check_thresholds(measurements, _why_unmeasured(opened, origin, measurements), thresholds, findings)
-    deviations = [
-        measurement.comparison.deviation
-        for measurement in measurements
-        if measurement.stored.encoding and measurement.comparison.deviation.is_finite
-    ]
+            deviations = _run_checks(opened, origin, runner, portions, findings)
+    check_thresholds(deviations, _why_unmeasured(opened, origin, deviations, findings), thresholds, findings)
+    compared_with = origin.model.location if origin else None
+    weights = opened.contents.weights if opened.contents else ()
+    del opened, origin  # With very many tensors, the result needs their room.
+    finite = [deviations[weight.name] for weight in weights if _has_finite_error(weight, deviations)]
+    error = ErrorFigures.of(Deviation.total(finite)) if finite else None
     return ValidateResult(
         output=os.fspath(output),
-        source=origin.model.location if origin and opened.contents else None,
+        source=compared_with,
         passed=not findings.faults,
         checks=findings.checks(),
-        faults=tuple(findings.faults),
+        faults=findings.sorted_faults(),
         warnings=tuple(dict.fromkeys(findings.warnings)),
-        error=ErrorFigures.of(Deviation.total(deviations)) if deviations else None,
-        tensors=_rank_tensors(opened.contents.weights if opened.contents else (), measurements, findings),
+        error=error,
+        tensors=_rank_tensors(weights, deviations, findings),
     )
 
 
@@ -108,8 +103,8 @@ def _open_output(location: str, findings: Findings, progress: Progress | None) -
 
 
 def _looks_like_checkpoint(path: Path) -> bool:
-    names = [entry.name for entry in path.iterdir()] if path.is_dir() else [path.name]
-    return any(name in (MANIFEST_NAME, INDEX_NAME) or name.endswith(".safetensors") for name in names)
+    marks = (MANIFEST_NAME, INDEX_NAME)
+    return holds_weights(path) or any(path.name == name or os.path.lexists(path / name) for name in marks)
 
 
 def _fetch_manifest(model: Model) -> None:
@@ -163,61 +158,60 @@ def _find_source(
 
 def _run_checks(
     opened: _Output, origin: Source | None, runner: Runner, portions: Portions, findings: Findings
-) -> list[Measurement]:
+) -> dict[str, Deviation]:
     model, contents, manifest = opened.model, opened.contents, opened.manifest
     if manifest is not None:
         check_integrity(opened.folder, model, manifest, runner, portions, findings)
     if model is None or contents is None:
         findings.skipped("values", _UNREADABLE)
         findings.skipped("error_bound", _UNREADABLE)
-        return []
+        return {}
     check_structure(model, contents, findings)
+    if manifest is None or manifest.options.get("runtime") != "transformers":
+        check_transformers(model, contents, findings)
     if manifest is None:
         check_weight_files(model, findings)
         if not contents.mismatches and not any(weight.encoding for weight in contents.weights):
             cause = "declares no quantized weight; give validate the output of a quantizer, not its source"
             findings.fault("structure", CONFIG_NAME, cause)
-    measurements = (
-        [] if origin is None else measure(origin, model, contents, manifest, runner, portions, findings)
-    )
     if origin is None:
+        deviations = {}
         findings.skipped("error_bound", "errors cannot be measured without the source")
     else:
-        check_bounds(measurements, findings, has_manifest=manifest is not None)
+        measurements = measure(origin, model, contents, manifest, runner, portions, findings)
+        deviations = check_bounds(measurements, findings, has_manifest=manifest is not None)
     # A quantized weight with a finite error has finite parts, so it need not be read again.
-    known = {
-        each.stored.name
-        for each in measurements
-        if each.stored.encoding and each.comparison.deviation.is_finite
-    }
-    unknown = (weight for weight in contents.weights if weight.name not in known)
+    unknown = (weight for weight in contents.weights if not _has_finite_error(weight, deviations))
     check_values(unknown, contents.activation_scales, runner, findings)
-    return measurements
+    return deviations
+
+
+def _has_finite_error(weight: Weight, deviations: Mapping[str, Deviation]) -> bool:
+    """Whether the weight is quantized, and was measured to be finite."""
+    return weight.encoding is not None and weight.name in deviations and deviations[weight.name].is_finite
 
 
 def _why_unmeasured(
-    opened: _Output, origin: Source | None, measurements: Sequence[Measurement]
+    opened: _Output, origin: Source | None, deviations: Mapping[str, Deviation], findings: Findings
 ) -> str | None:
     if opened.contents is None:
         return _UNREADABLE
     if origin is None:
         return "the source was not read; name it with --source"
-    if any(measurement.source_has_changed for measurement in measurements):
-        return "the source has changed"
     if opened.contents.mismatches:
         return "some tensors do not fit the config"
-    missing = len(opened.contents.weights) - len(measurements)
-    return f"the source has no match for {counted(missing, 'tensor')}" if missing else None
+    if missing := len(opened.contents.weights) - len(deviations):
+        return f"the source has no match for {counted(missing, 'tensor')}"
+    return "the source has changed" if any(fault.check == "source" for fault in findings.faults) else None
 
 
 def _rank_tensors(
-    weights: Sequence[Weight], measurements: Sequence[Measurement], findings: Findings
+    weights: Sequence[Weight], deviations: Mapping[str, Deviation], findings: Findings
 ) -> tuple[ValidatedTensor, ...]:
     at_fault = {fault.subject for fault in findings.faults}
-    deviations = {measurement.stored.name: measurement.comparison.deviation for measurement in measurements}
     tensors = []
     for weight in weights:
-        deviation = deviations.pop(weight.name, None)
+        deviation = deviations.get(weight.name)
         is_sound = not at_fault or at_fault.isdisjoint(
             (weight.name, *(p.name for p in weight.parts.values()))
         )

@@ -29,12 +29,11 @@ class _Rule(NamedTuple):
     allows_zero: bool = True
 
 
-def _float_rule(width: int, infinity: int, *, allows_minus_infinity: bool = False) -> _Rule:
-    return _Rule(width, infinity, (1 << 8 * width - 1) + infinity + allows_minus_infinity)
+def _float_rule(width: int, infinity: int, *, allows_plus: bool = False, allows_minus: bool = False) -> _Rule:
+    return _Rule(width, infinity + allows_plus, (1 << 8 * width - 1) + infinity + allows_minus)
 
 
 _INFINITIES = {"BF16": (2, 0x7F80), "F16": (2, 0x7C00), "F32": (4, 0x7F80_0000), "F64": (8, 0x7FF << 52)}
-_KEPT_RULES = {dtype: _float_rule(*facts, allows_minus_infinity=True) for dtype, facts in _INFINITIES.items()}
 _ELEMENT_RULES = {
     **{dtype.lower(): _float_rule(*facts) for dtype, facts in _INFINITIES.items()},
     "fp8_e4m3": _float_rule(1, 0x7F),
@@ -90,14 +89,18 @@ def check_values(
             what = "NaN or infinite" if rule.allows_zero else "zero, NaN or infinite, and it divides"
             index = [int(part) for part in np.unravel_index(positions[0], tensor.shape or (1,))]
             findings.fault("values", tensor.name, f"the value at {index} is {what}")
-    findings.checked("values", "scales, codes, and dense weights and biases are finite")
+    findings.checked("values", "scales, codes and dense weights are finite, and only masks hold NaN")
 
 
 def _rules_for(weight: Weight) -> Iterator[tuple[TensorInfo, _Rule]]:
     if weight.encoding is None:
-        # Masks and other buffers may hold anything, and some that are named like a bias hold -inf.
-        if weight.name.endswith(("weight", "bias")) and weight.dtype in _KEPT_RULES:
-            yield weight.parts[Part.VALUES], _KEPT_RULES[weight.dtype]
+        name = weight.name
+        if weight.dtype in _INFINITIES and "mask" not in name.rpartition(".")[2]:
+            # Some masks are named like a bias, and other buffers may be bounds.
+            is_weight = name.endswith("weight") or ".experts." in name
+            allows_minus, allows_plus = not is_weight, not is_weight and not name.endswith("bias")
+            rule = _float_rule(*_INFINITIES[weight.dtype], allows_plus=allows_plus, allows_minus=allows_minus)
+            yield weight.parts[Part.VALUES], rule
         return
     scheme = weight.encoding.scheme
     for part, element in ((Part.CODES, scheme.element), (Part.SCALES, scheme.scale)):

@@ -147,6 +147,35 @@ def test_what_only_some_loaders_get_wrong_is_a_warning(tmp_path, tensors, config
     assert result.passed and words in "".join(result.warnings)
 
 
+@pytest.mark.parametrize("spelling", ["Compressed-Tensors", "compressed_tensors"])
+def test_a_method_that_transformers_would_pass_over_is_a_fault(tmp_path, spelling):
+    write_tensors(tmp_path, int8_layer("layers.0.fc"), compressed_config(INT8_GROUP, quant_method=spelling))
+    assert "would load random weights" in faults(validate_checkpoint(tmp_path), "structure")
+
+
+def test_what_only_another_runtime_loads_passes_with_a_warning(tmp_path):
+    experts = {
+        f"model.layers.0.mlp.experts.0.{name}_proj.weight": np.ones((64, 64), np.float32)
+        for name in ("gate", "up", "down")
+    }
+    write_tensors(tmp_path / "source", experts, {"model_type": "qwen3_moe"})
+    release = make_release(tmp_path, scheme="nvfp4", runtime="vllm")
+    with_manifest = release.validate()
+    release.drop_manifest()
+    for result in (with_manifest, release.validate()):
+        assert result.passed and "transformers drops the global scale" in "".join(result.warnings)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "words"), [("model.layers.1.", "layer 1 is not stored"), ("lm_head.", "does not tie it")]
+)
+def test_a_release_of_an_incomplete_source_fails(tmp_path, prefix, words):
+    with edited_tensors(write_llama(tmp_path / "source")) as tensors:
+        for name in [name for name in tensors if name.startswith(prefix)]:
+            del tensors[name]
+    assert words in faults(make_release(tmp_path, group=32).validate(), "structure")
+
+
 def test_a_quantized_conv1d_is_a_fault(tmp_path):
     write_tensors(tmp_path, int8_layer("h.0.attn.c_attn"), compressed_config(INT8_GROUP))
     assert validate_checkpoint(tmp_path).passed

@@ -14,7 +14,14 @@ from tests.support.checkpoints import NUMPY_DTYPES, folder_contents, read_tensor
 from tests.support.cli import run_json
 from tests.support.mock_hub import NAME, mock_hub
 from tests.support.reconstruction import rebuild
-from tests.support.releases import edited_quantization, edited_tensors, faults, make_release, statuses
+from tests.support.releases import (
+    edited_json,
+    edited_quantization,
+    edited_tensors,
+    faults,
+    make_release,
+    statuses,
+)
 
 Q = "model.layers.0.self_attn.q_proj.weight"
 NORM = "model.norm.weight"
@@ -119,6 +126,43 @@ def test_a_source_that_has_moved_is_named_with_source(release, tmp_path):
     moved = release.source.rename(tmp_path / "moved")
     result = release.validate(source=moved)
     assert result.source == str(moved) and set(statuses(result).values()) == {"passed"}
+
+
+def test_an_output_that_takes_the_place_of_its_source_passes(release):
+    release.drop_source()
+    result = validate_checkpoint(release.out.rename(release.source))
+    assert result.passed and statuses(result)["source"] == "skipped"
+
+
+def test_an_output_that_has_left_the_sources_folder_passes(release):
+    quantize_checkpoint(release.source, release.source / "int4", Options(group=32))
+    assert validate_checkpoint(release.source / "int4").source == str(release.source)
+    result = validate_checkpoint((release.source / "int4").rename(release.root / "int4"))
+    assert result.passed and statuses(result)["source"] == "skipped"
+
+
+def test_a_source_whose_config_or_tokenizer_has_changed_fails(release):
+    with edited_json(release.source / "config.json") as config:
+        config.update(max_position_embeddings=256, transformers_version="9", added_default=None)
+    (release.source / "tokenizer.json").write_text("{}")
+    assert faults(release.validate(), "source").splitlines() == [
+        "config.json: max_position_embeddings is 128, but 256 in the source",
+        "tokenizer.json: has changed in the source since it was copied",
+    ]
+    release.drop_manifest()
+    result = release.validate(source=release.source)
+    assert result.passed and "max_position_embeddings is 128" in result.warnings[0]
+
+
+def test_a_bom_a_nan_or_a_growing_log_in_the_source_is_no_change(tmp_path):
+    source = write_llama(tmp_path / "source", layers=1)
+    with edited_json(source / "config.json") as config:
+        config.update(model_type="LLaMA", limits={"step": [math.nan]})
+    (source / "tokenizer.json").write_text("{}", encoding="utf-8-sig")
+    (source / "run.log").write_text("")
+    release = make_release(tmp_path, group=32)
+    (source / "run.log").write_text("Wrote out")
+    assert set(statuses(release.validate()).values()) == {"passed"}
 
 
 def test_the_source_is_found_through_a_link_to_the_output(release, tmp_path, monkeypatch):
@@ -231,15 +275,30 @@ def test_masks_and_odd_tensors_pass(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["BF16", "F16", "F32", "F64"])
-@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf])
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf])
 def test_a_bad_value_is_found_deep_inside_a_kept_tensor(tmp_path, dtype, value):
     table = np.zeros((1100, 256), NUMPY_DTYPES[dtype])
-    table[0, 0], table[1099, 200] = -np.inf, value
+    table[1099, 200] = value
     write_tensors(tmp_path / "source", {"embed.weight": table, "proj.weight": np.ones((8, 32), np.float32)})
     result = make_release(tmp_path, scheme="int8").validate()
     assert [fault.message for fault in result.faults] == [
         "embed.weight: the value at [1099, 200] is NaN or infinite"
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "allowed"),
+    [
+        ("layers.0.mlp.experts.gate_up_proj", []),
+        ("layers.0.fc.bias", [-np.inf]),
+        ("layers.0.mixer.A_log", [np.inf, -np.inf]),
+    ],
+)
+def test_every_kept_parameter_is_searched_for_bad_values(tmp_path, name, allowed):
+    values = np.array([*allowed, np.inf, np.nan] if len(allowed) < 2 else [*allowed, np.nan], np.float32)
+    write_tensors(tmp_path / "source", {name: values, "proj.weight": np.ones((8, 32), np.float32)})
+    result = make_release(tmp_path, scheme="int8").validate()
+    assert faults(result, "values") == f"{name}: the value at [{len(allowed)}] is NaN or infinite"
 
 
 SCHEMES = [
