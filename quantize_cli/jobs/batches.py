@@ -1,7 +1,7 @@
 """Gather steps into work items of a useful size, so that small tensors share their overhead."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -39,6 +39,23 @@ Work = Callable[[Sequence[Step[Result]], OpenFiles], list[Result]]
 
 def one_by_one(steps: Sequence[Step[Result]], files: OpenFiles) -> list[Result]:
     return [step.run(files) for step in steps]
+
+
+def in_groups(
+    steps: Sequence[Step[Result]],
+    files: OpenFiles,
+    key_of: Callable[[Step[Result]], Hashable | None],
+    run_group: Callable[[list[Any], OpenFiles], Iterable[Result]],
+) -> list[Result]:
+    """Run the steps that have equal keys together, and those without a key alone."""
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for index, step in enumerate(steps):
+        groups[key_of(step)].append(index)
+    results: dict[int, Result] = {}
+    for key, indices in groups.items():
+        run = one_by_one if key is None or len(indices) == 1 else run_group
+        results.update(zip(indices, run([steps[index] for index in indices], files), strict=True))
+    return [results[index] for index in range(len(steps))]
 
 
 @dataclass(slots=True)

@@ -1,6 +1,6 @@
 """Stream two versions of a weight side by side."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,15 +11,24 @@ import xxhash
 
 from quantize_cli.checkpoint.ranges import OpenFiles
 from quantize_cli.checkpoint.tensors import TensorInfo, byte_size
-from quantize_cli.compressed.encodings import DENSE_ELEMENTS
+from quantize_cli.compressed.encodings import DENSE_ELEMENTS, Encoding, Part
 from quantize_cli.compressed.weights import Weight
 from quantize_cli.jobs.bands import band_spans
-from quantize_cli.jobs.batches import Step, run_steps
+from quantize_cli.jobs.batches import Step, in_groups, one_by_one, run_steps
 from quantize_cli.jobs.checksums import CHUNK_BYTES, PIECE_BYTES, joined_digest, spans
-from quantize_cli.jobs.readers import open_dense_bytes, open_reader
+from quantize_cli.jobs.readers import (
+    buffer,
+    open_dense_bytes,
+    open_reader,
+    read_stack,
+    read_zero_points,
+    split,
+)
 from quantize_cli.jobs.runners import Runner
 from quantize_cli.numerics.comparison import Comparer, rounding_bound
+from quantize_cli.numerics.decoder import Decoder
 from quantize_cli.numerics.deviation import Deviation
+from quantize_cli.numerics.elements import F32
 from quantize_cli.numerics.schemes import Scheme
 from quantize_cli.numerics.tiling import TILE_VALUES, Matrix, covering, matrices
 
@@ -52,7 +61,7 @@ class _Compared(NamedTuple):
 
 
 def compare_weights(runner: Runner, pairs: Sequence[Pair]) -> list[Comparison]:
-    results = run_steps(runner, "compare", map(_steps, pairs))
+    results = run_steps(runner, "compare", map(_steps, pairs), _in_stacks)
     return [_comparison(pair, pieces) for pair, pieces in zip(pairs, results, strict=True)]
 
 
@@ -121,9 +130,64 @@ class _CompareBand(_Span, frozen=True):
                 originals = source.read(tile.start, tile.stop)
                 digest.update(originals.data)
                 comparer.add(tile, originals, stored.read(tile.start, tile.stop))
-            deviations.append(comparer.deviation)
-            squared_peaks += comparer.squared_peaks
+            deviations += comparer.deviations
+            squared_peaks += comparer.squared_peaks[0]
         return _Compared(digest.digest(), Deviation.total(deviations), squared_peaks)
+
+
+def _in_stacks(steps: Sequence[Step[_Compared]], files: OpenFiles) -> list[_Compared]:
+    """Small weights of one shape share their kernel calls, as they do in `jobs.stacking`."""
+    return in_groups(steps, files, _likeness, _compare_alike)
+
+
+def _likeness(step: Step[_Compared]) -> Hashable | None:
+    if (
+        isinstance(step, _CompareBand)
+        and step.source.encoding is None
+        and step.stop - step.start == step.source.count
+    ):
+        return step.source.shape, step.source.dtype, step.stored.encoding
+    return None
+
+
+def _compare_alike(bands: list[_CompareBand], files: OpenFiles) -> Iterator[_Compared]:
+    encoding, shape, block = bands[0].stored.encoding, bands[0].stored.shape, bands[0].scheme.block
+    matrix, *others = matrices(shape, block)
+    capacity = TILE_VALUES // matrix.stop
+    is_plain = not (others or block.row_axis(shape) or bands[0].scheme.has_global_scale)
+    if encoding and is_plain and capacity > 1 and matrix.stacks(encoding.packing.row_bits(matrix.columns)):
+        for start in range(0, len(bands), capacity):
+            yield from _compare_stack(bands[start : start + capacity], encoding, matrix, files)
+    else:
+        yield from one_by_one(bands, files)
+
+
+def _compare_stack(
+    bands: list[_CompareBand], encoding: Encoding, matrix: Matrix, files: OpenFiles
+) -> Iterator[_Compared]:
+    count, stack = len(bands), matrix._replace(rows=len(bands) * matrix.rows)
+    originals = read_stack(files, [band.source.parts[Part.VALUES] for band in bands], "source")
+    # The stack is decoded whole, so each range that the decoder asks for is all there is.
+    decoder = Decoder(
+        encoding.scheme,
+        encoding.packing,
+        1.0,
+        lambda *_: read_stack(files, [band.stored.parts[Part.CODES] for band in bands], "codes"),
+        lambda *_: read_stack(files, [band.stored.parts[Part.SCALES] for band in bands], "scales"),
+        lambda *_: np.concatenate(
+            [read_zero_points(files, band.stored, encoding, 0, matrix.blocks) for band in bands]
+        ),
+    )
+    rebuilt = buffer("stored", 4 * stack.stop)
+    decoder.decode(stack, F32, rebuilt)
+    comparer = Comparer(matrix, DENSE_ELEMENTS[bands[0].source.dtype], F32, count)
+    comparer.add(stack, originals, rebuilt)
+    return map(
+        _Compared,
+        map(xxhash.xxh3_64_digest, split(originals, count)),
+        comparer.deviations,
+        comparer.squared_peaks,
+    )
 
 
 class _CompareDense(_Span, frozen=True):
@@ -153,5 +217,5 @@ class _CompareDense(_Span, frozen=True):
                 row = Matrix(0, 1, count, 1, count)
                 comparer = Comparer(row, *elements)
                 comparer.add(row, originals, read_stored(first, last))
-                deviations.append(comparer.deviation)
+                deviations += comparer.deviations
         return _Compared(digest.digest(), Deviation.total(deviations), identical=identical)

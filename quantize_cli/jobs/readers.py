@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
 
@@ -43,6 +44,20 @@ def read_bytes(files: OpenFiles, tensor: TensorInfo, role: str, start: int, stop
     data = buffer(role, stop - start)
     files.read(tensor, start, data.data)
     return data
+
+
+def read_stack(files: OpenFiles, tensors: Sequence[TensorInfo], role: str) -> Bytes:
+    """Tensors of one size, one after the other."""
+    stop_if_asked()
+    stack = buffer(role, len(tensors) * tensors[0].size)
+    for tensor, place in zip(tensors, split(stack, len(tensors)), strict=True):
+        files.read(tensor, 0, place)
+    return stack
+
+
+def split(stack: Bytes, count: int) -> list[memoryview]:
+    view, size = stack.data, len(stack) // count
+    return [view[start : start + size] for start in range(0, len(stack), size)]
 
 
 def matrices_of(weight: Weight, block: Block) -> tuple[Matrix, ...]:
@@ -125,7 +140,7 @@ class _Decoded:
             global_scale,
             lambda start, stop: read_bytes(files, parts[Part.CODES], "codes", start, stop),
             lambda start, stop: read_bytes(files, parts[Part.SCALES], "scales", start, stop),
-            lambda start, stop: _zero_points(files, weight, encoding, start, stop),
+            lambda start, stop: read_zero_points(files, weight, encoding, start, stop),
         )
 
     def read(self, start: int, stop: int) -> Bytes:
@@ -142,7 +157,7 @@ class _Decoded:
         return values[(start - origin) * size : (stop - origin) * size]
 
 
-def _zero_points(
+def read_zero_points(
     files: OpenFiles, weight: Weight, encoding: Encoding, start: int, stop: int
 ) -> NDArray[np.int16]:
     tensor = weight.parts[Part.ZERO_POINTS]

@@ -13,13 +13,13 @@ from quantize_cli.numerics.tiling import Matrix
 
 
 class Comparer:
-    """Gathers the errors of one matrix, tile by tile."""
+    """Gathers the errors of one matrix tile by tile, or of a stack of `count` such matrices in one tile."""
 
-    def __init__(self, matrix: Matrix, original: Element, rebuilt: Element) -> None:
+    def __init__(self, matrix: Matrix, original: Element, rebuilt: Element, count: int = 1) -> None:
         self._matrix, self._elements = matrix, (original, rebuilt)
-        self._block_peaks = np.zeros(matrix.blocks, np.float32)
+        self._block_peaks = np.zeros(count * matrix.blocks, np.float32)
         self._scratch = aligned_empty(2 * matrix.columns, np.float32)
-        self._totals = Totals()
+        self._totals = (Totals * count)()
 
     def add(self, tile: Matrix, original: Bytes, rebuilt: Bytes) -> None:
         sides = []
@@ -27,29 +27,24 @@ class Comparer:
             require_size("a tile's bytes", tile.rows * tile.columns * element.bits // 8, data.nbytes)
             sides.append(DenseTile(grid_of(element), data.ctypes.data))
         blocks = Blocks(tile.block_rows, tile.block_columns, tile.across, tile.first_row)
-        peaks = self._block_peaks[tile.first_block - self._matrix.first_block :]
-        kernel("sums.compare", Variant.of(F32, tile.columns, tile.block_columns))(
-            *sides,
-            tile.rows,
-            tile.columns,
-            blocks,
-            peaks.ctypes.data,
-            self._scratch.ctypes.data,
-            self._totals,
-        )
+        peaks = self._block_peaks[tile.first_block - self._matrix.first_block :][: tile.blocks]
+        require_size("a tile's blocks", tile.blocks, peaks.size)
+        buffers = (peaks.ctypes.data, self._scratch.ctypes.data, self._totals)
+        compare = kernel("sums.compare", Variant.of(F32, tile.columns, tile.block_columns))
+        compare(*sides, tile.rows, tile.columns, blocks, *buffers, self._matrix.rows)
 
     @property
-    def deviation(self) -> Deviation:
-        return self._totals.deviation(self._matrix.rows * self._matrix.columns)
+    def deviations(self) -> list[Deviation]:
+        return [totals.deviation(self._matrix.rows * self._matrix.columns) for totals in self._totals]
 
     @property
-    def squared_peaks(self) -> float:
-        """The sum, over all values, of the squared largest magnitude in the value's block."""
+    def squared_peaks(self) -> list[float]:
+        """For each matrix, the sum over its values of the squared largest magnitude in the value's block."""
         matrix = self._matrix
         heights = _run_lengths(matrix.rows, matrix.block_rows)
         widths = _run_lengths(matrix.columns, matrix.block_columns)
-        squares = np.square(self._block_peaks, dtype=np.float64).reshape(len(heights), len(widths))
-        return float(np.einsum("ij,i,j->", squares, heights, widths))
+        squares = np.square(self._block_peaks, dtype=np.float64).reshape(-1, len(heights), len(widths))
+        return [float(each) for each in np.einsum("mij,i,j->m", squares, heights, widths)]
 
 
 def _run_lengths(length: int, run: int) -> np.ndarray[tuple[int, ...], np.dtype[np.float64]]:

@@ -123,9 +123,12 @@ class Encoder:
                 self._packed[0] = self._packed[size]
 
     def stack_capacity(self, matrix: Matrix) -> int:
-        """How many such matrices `encode_stack` takes at once. Each must end with a block and a byte."""
-        ends_cleanly = matrix.rows % matrix.block_rows == 0 and matrix.rows * self._stream.row_bits % 8 == 0
-        return self._tile_rows // matrix.rows if ends_cleanly and not self._is_tall else 0
+        """How many such matrices `encode_stack` takes at once."""
+        return (
+            self._tile_rows // matrix.rows
+            if matrix.stacks(self._stream.row_bits) and not self._is_tall
+            else 0
+        )
 
     def encode_stack(
         self, matrix: Matrix, count: int, source: Bytes, global_scale: float

@@ -34,7 +34,17 @@ PARAMETERS: dict[str, tuple[Any, ...]] = {
     "encoding.encode": (DenseTile, QuantizedTile, Strip, Search, Totals, c_int64),
     "decoding.decode": (QuantizedTile, DenseTile, FloatPointer, Strip, FloatPointer),
     "decoding.multiply": (QuantizedTile, FloatPointer, c_int64, Strip, FloatPointer),
-    "sums.compare": (DenseTile, DenseTile, c_int64, c_int64, Blocks, FloatPointer, FloatPointer, Totals),
+    "sums.compare": (
+        DenseTile,
+        DenseTile,
+        c_int64,
+        c_int64,
+        Blocks,
+        FloatPointer,
+        FloatPointer,
+        Totals,
+        c_int64,
+    ),
     "bitstream.pack": (CodePointer, CodeStream),
     "bitstream.unpack": (CodeStream, CodePointer),
 }

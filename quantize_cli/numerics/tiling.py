@@ -59,6 +59,10 @@ class Matrix(NamedTuple):
     def slices(self, rows: int) -> Iterator["Matrix"]:
         return (self.cut(top, rows) for top in range(0, self.rows, rows))
 
+    def stacks(self, row_bits: int) -> bool:
+        """Whether it ends with a block and a byte, so that several in a row form one taller matrix."""
+        return self.rows % self.block_rows == 0 and self.rows * row_bits % 8 == 0
+
     def rows_in(self, values: int, multiple: int = 1) -> int:
         """About how many rows hold `values`, as a positive multiple of `multiple`."""
         return max(values // (self.columns * multiple), 1) * multiple

@@ -16,7 +16,7 @@ from quantize_cli import (
     quantize_checkpoint,
     validate_checkpoint,
 )
-from quantize_cli.jobs import writing
+from quantize_cli.jobs import comparing, writing
 from quantize_cli.jobs.batches import one_by_one
 from quantize_cli.numerics import reference
 from tests.support.arrays import random_values, same_bits
@@ -200,12 +200,16 @@ def experts(count):
     ],
     ids=str,
 )
-def test_small_weights_give_the_same_files_stacked_as_one_by_one(tmp_path, monkeypatch, flags):
+def test_small_weights_give_the_same_results_stacked_as_one_by_one(tmp_path, monkeypatch, flags):
     source = write_tensors(tmp_path / "model", experts(120))
     quantize_checkpoint(source, tmp_path / "stacked", Options(**flags))
+    validated = validate_checkpoint(tmp_path / "stacked")
     monkeypatch.setattr(writing, "in_stacks", one_by_one)
+    monkeypatch.setattr(comparing, "_in_stacks", one_by_one)
     quantize_checkpoint(source, tmp_path / "single", Options(**flags))
     assert folder_contents(tmp_path / "stacked") == folder_contents(tmp_path / "single")
+    assert validated.passed
+    assert validated == validate_checkpoint(tmp_path / "stacked")
 
 
 def test_a_nan_among_many_small_weights_is_traced_to_its_own(tmp_path):

@@ -47,6 +47,7 @@ def compare(
     block_peaks: Pointer,
     scratch: Pointer,
     totals: Pointer,
+    rows_per_total: int,
 ) -> None:
     """Add the errors of `rebuilt` to `totals`, and the originals' maxima to `block_peaks`."""
     dense, other, blocks, zeros = original[0], rebuilt[0], block_pointer[0], spread(0)
@@ -67,4 +68,4 @@ def compare(
                 at += LANES
             block_peaks[first + block] = max(block_peaks[first + block], largest(peaks))
             row_peaks = larger(row_peaks, peaks)
-        add_to_totals(sums, row_peaks, view(totals, np.float64, 0))
+        add_to_totals(sums, row_peaks, view(totals, np.float64, row // rows_per_total))
