@@ -6,7 +6,7 @@ from pathlib import Path
 
 from quantize_cli.checkpoint.failures import name_some
 from quantize_cli.checkpoint.index import read_index
-from quantize_cli.checkpoint.model import INDEX_NAME, SINGLE_FILE_NAME
+from quantize_cli.checkpoint.model import CONFIG_NAME, INDEX_NAME, MANIFEST_NAME, SINGLE_FILE_NAME
 from quantize_cli.checkpoint.side_files import ADAPTER_CONFIG_NAME, is_weight_file
 from quantize_cli.checkpoint.stores import Store
 from quantize_cli.errors import CheckpointError
@@ -31,6 +31,8 @@ def choose_named(store: Store, name: str) -> Choice:
         raise _adapter_error(store)
     if name.endswith(PICKLE_ENDINGS):
         raise _pickle_error(store, [name])
+    if name in (CONFIG_NAME, MANIFEST_NAME):
+        raise CheckpointError(f"{store.place}/{name}: holds no weights; give its folder")
     if name.lower().endswith(".json"):
         return Choice(read_index(store.fetch(name)), name)
     return Choice({name: []})

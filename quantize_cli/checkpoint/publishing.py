@@ -18,6 +18,7 @@ from typing import BinaryIO
 
 from quantize_cli.checkpoint.failures import require_space, system_failures
 from quantize_cli.checkpoint.model import Model
+from quantize_cli.checkpoint.opening import HUB_PREFIX
 from quantize_cli.checkpoint.outputs import find_obstacle, holds_source, nearest_existing, real_path
 from quantize_cli.checkpoint.side_files import SCRATCH_MARK
 from quantize_cli.errors import OutputError
@@ -32,6 +33,8 @@ LOCK_ATTEMPTS = 5
 
 def check_output(target: Path, source: Model, *, overwrite: bool | None) -> None:
     """Refuse a target that cannot be used, and change nothing. None: the command has no --overwrite."""
+    if HUB_PREFIX.match(str(target)):
+        raise OutputError(f"{target}: qz does not upload; write a folder, and publish it with `hf upload`")
     with system_failures(target):
         if obstacle := find_obstacle(real_path(target), source, overwrite):
             raise OutputError(f"{target}: {obstacle}")

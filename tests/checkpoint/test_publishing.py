@@ -114,6 +114,11 @@ def test_overwrite_never_replaces_a_git_repository(target, source):
     assert holds(target, clone)
 
 
+def test_a_name_on_the_hub_is_no_output(source):
+    with pytest.raises(OutputError, match="does not upload"):
+        check_output(Path("hf://org/name"), source, overwrite=False)
+
+
 def test_files_that_appear_at_the_target_during_a_run_are_not_lost(target, source):
     with pytest.raises(OutputError), staged_output(target, source, overwrite=True, needed_bytes=0):
         write_side_files(target, {"notes.txt": "mine"})

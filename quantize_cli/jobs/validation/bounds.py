@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 
+from quantize_cli.checkpoint.failures import name_some
 from quantize_cli.compressed.encodings import DENSE_ELEMENTS
 from quantize_cli.errors import InputError
 from quantize_cli.jobs.validation.findings import Findings, counted
@@ -45,7 +46,7 @@ def check_bounds(
     measurements: Iterable[Measurement], findings: Findings, *, has_manifest: bool
 ) -> dict[str, Deviation]:
     """The check that needs no threshold. It gives each weight's errors, by name."""
-    deviations, quantized, dense = {}, 0, 0
+    deviations, quantized, dense, wiped_out = {}, 0, 0, []
     for measurement in measurements:
         stored = measurement.stored
         deviations[stored.name] = measurement.comparison.deviation
@@ -55,6 +56,10 @@ def check_bounds(
         dense += stored.encoding is None
         if cause := _find_excess(measurement, has_manifest):
             findings.fault("error_bound", stored.name, cause)
+        elif measurement.comparison.deviation.relative_error > 1 - ARITHMETIC_ROOM:
+            wiped_out.append(stored.name)
+    if wiped_out:
+        findings.warnings.append(f"{name_some(wiped_out)}: no better than zeros under this scheme")
     findings.checked(
         "error_bound",
         f"{counted(quantized, 'quantized weight')} lie within the error that their schemes can give, "

@@ -57,11 +57,14 @@ def write_report(result: ValidateResult, path: Location) -> None:
 def check_report_path(path: Location, output: Location, source: Location | None = None) -> None:
     """Refuse a path where the report would replace, or pass for, a file of the checkpoint or its source."""
     with system_failures(os.fspath(path)):
-        if cause := _find_obstacle(Path(path), [place for place in (output, source) if place is not None]):
+        if cause := _find_obstacle(path, [place for place in (output, source) if place is not None]):
             raise OutputError(f"--report {path}: {cause}; choose another path, such as report.html")
 
 
-def _find_obstacle(path: Path, models: list[Location]) -> str | None:
+def _find_obstacle(location: Location, models: list[Location]) -> str | None:
+    if "\0" in os.fspath(location) or os.fspath(location).endswith("/"):
+        return "is not the name of a file"
+    path = Path(location)
     real = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():
         return "is not a regular file"

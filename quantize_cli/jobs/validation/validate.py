@@ -103,8 +103,8 @@ def _open_output(location: str, findings: Findings, progress: Progress | None) -
 
 
 def _looks_like_checkpoint(path: Path) -> bool:
-    marks = (MANIFEST_NAME, INDEX_NAME)
-    return holds_weights(path) or any(path.name == name or os.path.lexists(path / name) for name in marks)
+    has_marks = any(os.path.lexists(path / name) for name in (MANIFEST_NAME, INDEX_NAME))
+    return has_marks or path.name == INDEX_NAME or holds_weights(path)
 
 
 def _fetch_manifest(model: Model) -> None:

@@ -153,6 +153,12 @@ def test_a_report_never_replaces_a_file_that_matters(release, name):
     assert folder_contents(release.root) == before
 
 
+@pytest.mark.parametrize("name", ["reports/", "bad\0.html"])
+def test_a_report_needs_the_name_of_a_file(original, tmp_path, name):
+    with pytest.raises(OutputError, match="not the name of a file"):
+        write_report(original.validate(), f"{tmp_path}/{name}")
+
+
 def test_a_report_may_replace_an_earlier_one_unless_the_manifest_covers_it(release, tmp_path):
     for path in (release.out / "report.html", release.source / "report.html", tmp_path / "new" / "report"):
         for verdict, threshold in (("Passed", 1), ("Failed", 99)):
