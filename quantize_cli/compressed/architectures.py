@@ -3,7 +3,7 @@
 To add one, give it a row here and a tiny config in the sweep (tests/loaders/architectures.py).
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,6 +30,8 @@ class Architecture:
     vllm_renames: Renames = ()
     splits_weights: bool = False
     """Whether transformers has a rule to cut weights in parts at load, which no quantizer can join."""
+    joins_weights: bool = False
+    """Whether transformers joins some dense weights at load, reading them by the experts' scheme."""
     unfuses_experts: bool = False
     """Whether a quantized model is built with separate experts, though its checkpoints fuse them."""
 
@@ -89,15 +91,25 @@ _ROWS = {
     # Speech
     "whisper": replace(_SERVED, head="proj_out", vllm_renames=(("fc1", "mlp.fc1"), ("fc2", "mlp.fc2"))),
     "hubert": _TESTED,
-    "wav2vec2": replace(_TESTED, unpackable=(".feature_projection.projection",)),
+    "wav2vec2": replace(
+        _TESTED, unpackable=(".feature_projection.projection", ".weight_proj", ".project_hid", ".project_q")
+    ),
     # State space, and its hybrids with attention
     "lfm2": _SERVED,
+    "olmo_hybrid": replace(_TESTED, joins_weights=True),
     "jamba": _TESTED,
     "mamba falcon_mamba": replace(_TESTED, unpackable=(".dt_proj", ".out_proj")),
     "mamba2": replace(_SERVED, unpackable=(".out_proj",)),
     # Outside the sweep, with a known limit
     "siglip_vision_model siglip2 siglip2_vision_model umt5 longt5 rwkv xlstm recurrent_gemma nanochat blt "
-    "modernbert-decoder kosmos-2 pix2struct udop": Architecture(packs=False),
+    "kosmos-2 pix2struct udop switch_transformers": Architecture(packs=False),
+    # At load these cut a fused layer by rows, and with it the tensor that holds a packed weight's shape.
+    "nomic_bert gte jina_embeddings_v3 hrm_text sarvam_moe param2moe": Architecture(packs=False),
+    "modernbert-decoder": Architecture(packs=False, head="decoder"),
+    "xlm flaubert": Architecture(head="pred_layer.proj"),
+    "xlnet": Architecture(head="lm_loss"),
+    "git": Architecture(head="output"),
+    "kimi_linear bailing_hybrid": Architecture(joins_weights=True),
     "dinov2_with_registers ernie4_5_vl_moe sapiens2": Architecture(splits_weights=True),
     "llama4": Architecture(unfuses_experts=True),
     "gpt-sw3 openai-gpt imagegpt decision_transformer clvp": Architecture(conv1d=True),
@@ -116,9 +128,30 @@ def architecture_of(config: object) -> Architecture:
     return ARCHITECTURES.get(model_type_of(config) or "", UNKNOWN)
 
 
-def architectures_in(config: Mapping[str, Any] | None) -> Iterator[Architecture]:
-    """That of the model, then those of the models that it is made of."""
-    return map(architecture_of, (config, *(config or {}).values()))
+def architectures_in(config: Mapping[str, Any] | None, skipped: Collection[str] = ()) -> list[Architecture]:
+    """That of the model, then those of the models that it is made of, but for those under `skipped` keys."""
+    configs = [config or {}]
+    for outer in configs:
+        configs += [part for key, part in outer.items() if isinstance(part, Mapping) and key not in skipped]
+    return list(map(architecture_of, configs))
+
+
+def with_limits_of(whole: Architecture, parts: Sequence[Architecture]) -> Architecture:
+    """A part of a model brings its own limits, such as a T5 inside a BLIP-2."""
+    return replace(
+        whole,
+        packs=all(part.packs for part in parts),
+        unpackable=tuple(ending for part in parts for ending in part.unpackable),
+        joins_weights=any(part.joins_weights for part in parts),
+        unfuses_experts=any(part.unfuses_experts for part in parts),
+    )
+
+
+def model_types_of(config: Mapping[str, Any] | None) -> list[str | None]:
+    """The model's own, and that of its language model where that is another architecture's."""
+    own = model_type_of(config)
+    inner = filter(None, map(model_type_of, text_configs(config)))
+    return [own, *(name for name in inner if name not in (own, f"{own}_text", f"{own}_text_model"))]
 
 
 def text_configs(config: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:

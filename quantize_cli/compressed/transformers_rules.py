@@ -32,6 +32,11 @@ LIMITS = (
         "an embedding's inputs are token numbers, which must not be quantized; give it int8 or fp8",
     ),
     Limit(
+        lambda use: use.is_expert and use.architecture.joins_weights and use.format != Format.FLOAT,
+        "transformers fails on this architecture unless its experts are FP8 or dense; give them fp8, "
+        "keep them, or add --runtime qz",
+    ),
+    Limit(
         lambda use: use.is_expert and not use.encoding.scheme.symmetric,
         f"transformers reads no zero points for experts; {_FOR_EXPERTS}",
     ),

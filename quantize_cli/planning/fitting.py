@@ -72,7 +72,10 @@ class Fitter:
         if not kind.classes:
             return f"no loader takes it quantized ({kind.role})"
         if kind in self.outline.tied:
-            return "the embedding and the output head share this weight, which loaders need dense"
+            return (
+                "the embedding and the output head share this weight, which loaders need dense "
+                "(if they do not, set tie_word_embeddings to false in config.json)"
+            )
         if not _is_standard(scheme) or scheme.block.flattened or scheme.block.axis:
             return f"compressed-tensors cannot hold {scheme}"
         if scheme.scale != DENSE_ELEMENTS[self.dtype] and scheme not in _FORMATS:

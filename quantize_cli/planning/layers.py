@@ -2,10 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from quantize_cli.compressed.architectures import Architecture, architecture_of, setting, text_configs
+from quantize_cli.compressed.architectures import (
+    Architecture,
+    architecture_of,
+    architectures_in,
+    setting,
+    text_configs,
+    with_limits_of,
+)
 from quantize_cli.compressed.encodings import Encoding
 from quantize_cli.compressed.limits import Module, Use
 from quantize_cli.compressed.vllm_rules import FUSED_SETS, NEVER_FUSED
@@ -72,16 +79,18 @@ def outline_model(weights: Sequence[Weight], config: Mapping[str, Any] | None) -
         layers = _classify(weights, Classifier(config, towers=False))
         kinds = {layer.kind for layer in layers}
     tokens, heads = _vocabulary_layers(kinds, setting(config, "vocab_size"))
-    # Configs may leave the setting out, and a tied head is normally left out of the file.
+    # Configs leave the setting out where it is true, and some files hold a tied head all the same.
     stated = [part["tie_word_embeddings"] for part in text_configs(config) if "tie_word_embeddings" in part]
     # With the head in the file, the outermost config has the last word.
-    is_tied = (stated[-1] if heads else any(stated)) if stated else not heads
+    is_tied = (stated[-1] if heads else any(stated)) if stated else bool(config) or not heads
     absent = _usual_heads(config, layers) if tokens and not heads else ()
     tied = frozenset([*tokens, *heads] if is_tied else [])
-    towers = [(config or {}).get(key) for key in _TOWER_CONFIGS]
-    return Outline(
-        layers, config, tied, absent, _tightest(config, text_configs(config)), _tightest(config, towers)
-    )
+    whole, has_tower = architecture_of(config), any(kind.region is Region.TOWER for kind in kinds)
+    main = with_limits_of(whole, architectures_in(config, _TOWER_CONFIGS if has_tower else ()))
+    tower = with_limits_of(whole, architectures_in(config))
+    if not any(kind.role is Role.FUSED_EXPERTS for kind in kinds):
+        main, tower = replace(main, unfuses_experts=False), replace(tower, unfuses_experts=False)
+    return Outline(layers, config, tied, absent, main, tower)
 
 
 def fused_sets(layers: Iterable[Layer]) -> dict[FusedSet, list[Layer]]:
@@ -103,11 +112,6 @@ def _classify(weights: Sequence[Weight], classifier: Classifier) -> list[Layer]:
         Layer(weight.name.removesuffix(".weight"), *describe(weight.name, weight.shape, weight.dtype), weight)
         for weight in weights
     ]
-
-
-def _tightest(config: object, parts: Iterable[object]) -> Architecture:
-    """A part of a model brings its own limits, such as a SigLIP tower inside a LLaVA."""
-    return next((part for part in map(architecture_of, parts) if not part.packs), architecture_of(config))
 
 
 def _vocabulary_layers(kinds: set[Kind], stated_size: int | None) -> tuple[list[Kind], list[Kind]]:

@@ -136,7 +136,8 @@ def _targets(
             targets[encoding] += modules.patterns(encoding, expert_templates, keep_word="experts")
     if main:
         targets[main].insert(0, "Linear")
-    if draft.expert_blocks and not experts and any(e.format != Format.FLOAT for e in targets):
+    is_read_as_experts = draft.expert_blocks or draft.outline.main_architecture.joins_weights
+    if is_read_as_experts and not experts and any(e.format != Format.FLOAT for e in targets):
         return _with_dense_experts(targets)
     return targets
 

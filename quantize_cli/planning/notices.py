@@ -56,7 +56,7 @@ def unloadable_bulk(draft: Draft) -> list[str]:
     ]
 
 
-def why_nothing(draft: Draft) -> str:
+def why_nothing(draft: Draft, policy: Policy) -> str:
     """For a draft that quantizes no layer."""
     counts: Counter[str] = Counter()
     for (kind, choice), layers in draft.alike.items():
@@ -65,7 +65,8 @@ def why_nothing(draft: Draft) -> str:
     if not counts:
         return "nothing would be quantized: the source holds no tensor of rank 2 or more"
     kept = "; ".join(f"{count} × {reason}" for reason, count in counts.most_common(5))
-    hint = "add --runtime qz" if unloadable_bulk(draft) else "change the scheme, the rules or --ignore"
+    change = "the scheme" if policy.min_sqnr is None else "--min-sqnr"
+    hint = "add --runtime qz" if unloadable_bulk(draft) else f"change {change}, the rules or --ignore"
     return f"nothing would be quantized, as every weight is kept ({kept}); {hint}"
 
 

@@ -79,7 +79,7 @@ def _review(draft: Draft, policy: Policy, problems: list[str], warnings: list[st
     problems += notices.refusals(draft) + notices.name_clashes(draft)
     notices.report_fallbacks(draft, policy, problems, warnings)
     if not draft.quantized and not problems:
-        problems.append(notices.why_nothing(draft))
+        problems.append(notices.why_nothing(draft, policy))
     warnings += notices.unloadable_bulk(draft)
     return judge(draft, policy, problems, warnings)
 

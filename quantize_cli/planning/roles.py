@@ -54,12 +54,12 @@ HEADS = (
 REGIONS = {
     word: region
     for region, words in {
-        Region.HEAD: " ".join(HEADS),
+        Region.HEAD: " ".join(HEADS) + " objective mlm_score entity_predictions class_embed bbox_embed",
         Region.POOLER: "pooler",
         Region.TOWER: "vision_tower vision_model vision_encoder visual vpm image_tower video_tower "
         "audio_tower audio_encoder audio_model",
         Region.PROJECTOR: "multi_modal_projector mm_projector merger connector qformer aligner resampler "
-        "mlp1 language_projection embed_vision embed_audio",
+        "mlp1 language_projection visual_projection embed_vision embed_audio",
         Region.MTP: "mtp mtp_layers",
     }.items()
     for word in words.split()

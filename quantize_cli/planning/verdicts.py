@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quantize_cli.compressed.architectures import architecture_of, model_type_of
+from quantize_cli.compressed.architectures import ARCHITECTURES, UNKNOWN, model_type_of, model_types_of
 from quantize_cli.compressed.vllm_rules import USUAL_TP, VLLM_VERSION
 from quantize_cli.planning.objections import (
     Draft,
@@ -22,13 +22,11 @@ _BY_RULES = f"by the rules of vLLM {VLLM_VERSION}, not a run"
 def judge(draft: Draft, policy: Policy, problems: list[str], warnings: list[str]) -> tuple[Verdict, ...]:
     """The verdicts for transformers and vLLM."""
     config, tp = draft.outline.config, policy.tp or 1
-    architecture, model_type = architecture_of(config), model_type_of(config)
+    model_type = model_type_of(config)
     against = {"transformers": transformers_objections(draft), "vllm": vllm_objections(draft, tp)}
-    for runtime, is_known in (("transformers", architecture.tested), ("vllm", architecture.vllm)):
-        if not is_known:
-            against[runtime].append(
-                Objection([], _why_unknown(config is None, model_type, runtime), "unknown")
-            )
+    for runtime, objections in against.items():
+        doubts = (_why_unknown(config is None, name, runtime) for name in model_types_of(config))
+        objections += [Objection([], doubt, "unknown") for doubt in doubts if doubt][:1]
     working = [str(ranks) for ranks in sorted({*USUAL_TP, tp}) if not any(slice_objections(draft, ranks))]
     slices = f"it splits for --tp {', '.join(working)}" if working else "it splits for no usual --tp"
     verdicts = (
@@ -55,14 +53,17 @@ def judge(draft: Draft, policy: Policy, problems: list[str], warnings: list[str]
     return verdicts
 
 
-def _why_unknown(lacks_config: bool, model_type: str | None, runtime: str) -> str:
+def _why_unknown(lacks_config: bool, model_type: str | None, runtime: str) -> str | None:
     if lacks_config:
         return "the source has no config.json, so no loader verdict is possible"
     if model_type is None:
         return "config.json names no model_type"
-    if runtime == "vllm" and architecture_of({"model_type": model_type}).tested:
+    architecture = ARCHITECTURES.get(model_type, UNKNOWN)
+    if not architecture.tested:
+        return f"the tests do not cover the architecture {model_type}"
+    if runtime == "vllm" and not architecture.vllm:
         return f"vLLM is not known to serve the architecture {model_type}"
-    return f"the tests do not cover the architecture {model_type}"
+    return None
 
 
 def _verdict(runtime: str, objections: Sequence[Objection], if_yes: str, always: str) -> Verdict:

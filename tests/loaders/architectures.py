@@ -179,6 +179,7 @@ SPECIMENS = {
             mamba2={"num_heads": 8, "n_groups": 1, "state_size": 16, "chunk_size": 8},
             jamba={"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
             lfm2={"full_attn_idxs": [1]},
+            olmo_hybrid=HYBRID,
         ),
     )
 }

@@ -1,14 +1,19 @@
 """What the rules allow loads, and what they refuse really fails in transformers."""
 
+from dataclasses import replace
+
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from quantize_cli.errors import PlanRefusedError
 from quantize_cli.jobs.quantize import quantize_checkpoint
 from quantize_cli.planning.options import Options
-from tests.loaders.architectures import SPECIMENS
+from tests.loaders.architectures import CAUSAL, SPECIMENS, Specimen, tokens
 from tests.support.checkpoints import write_llama
-from tests.support.loading import assert_loads_exactly, failure, quantized, unguarded
+from tests.support.loading import TOKENS, assert_loads_exactly, failure, load, quantized, run, unguarded
 from tests.support.plans import rule, write_policy
+from tests.support.reconstruction import rebuild
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +79,49 @@ def test_refused_experts_do_not_load(experts, tmp_path, monkeypatch, options):
 def test_refused_embeddings_do_not_load(tmp_path, monkeypatch, scheme):
     policy = write_policy(tmp_path, rule("*.embed_tokens", scheme))
     assert_rightly_refused(write_llama(tmp_path / "source"), tmp_path, monkeypatch, policy=policy)
+
+
+def test_a_layer_that_transformers_cuts_at_load_is_refused_packed_and_loads_in_int8(tmp_path):
+    specimen = Specimen("nomic_bert", "encoder", "AutoModel", tokens)
+    source = specimen.save(tmp_path / "source")
+    with pytest.raises(PlanRefusedError, match="int8"):
+        quantize_checkpoint(source, tmp_path / "out")
+    quantized(source, tmp_path / "out", scheme="int8")
+    assert_loads_exactly(tmp_path / "out", specimen.auto_class)
+
+
+@pytest.mark.parametrize("loader", ["AutoModelForPreTraining", "AutoModelForAudioXVector"])
+def test_wav2vec2_loads_with_its_other_heads(tmp_path, loader):
+    sizes = {"tdnn_dim": (32,), "tdnn_kernel": (1,), "tdnn_dilation": (1,)}
+    specimen = replace(SPECIMENS["wav2vec2"], loader=loader)
+    quantized(specimen.save(tmp_path / "source", **sizes), tmp_path / "out")
+    assert_loads_exactly(tmp_path / "out", specimen.auto_class, specimen.inputs())
+
+
+@pytest.mark.parametrize("model_type", ["xlm", "xlnet", "modernbert-decoder"])
+def test_a_tied_head_with_an_unusual_name_stays_dense(tmp_path, model_type):
+    specimen = Specimen(model_type, "", CAUSAL, tokens, {"d_head": 16} if model_type == "xlnet" else {})
+    quantized(specimen.save(tmp_path / "source", torch.float32), tmp_path / "out", scheme="int8")
+    assert_loads_exactly(tmp_path / "out")
+
+
+def test_llama_4_loads_where_its_source_has_separate_experts(tmp_path):
+    file = SPECIMENS["llama4_text"].save(tmp_path / "source") / "model.safetensors"
+    tensors = load_file(file)
+    for name in [name for name in tensors if ".experts." in name]:
+        block, _, fused = name.rpartition(".")
+        leaves = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else [fused]
+        for number, expert in enumerate(tensors.pop(name)):
+            for leaf, weight in zip(leaves, expert.T.chunk(len(leaves)), strict=True):
+                tensors[f"{block}.{number}.{leaf}.weight"] = weight.contiguous()
+    save_file(tensors, file)
+    result = quantized(file.parent, tmp_path / "out")
+    assert all(tensor.scheme for tensor in result.tensors if ".experts." in tensor.name)
+    model = load(tmp_path / "out")
+    assert run(model, TOKENS).isfinite().all()
+    held = model.state_dict()
+    for name, values in rebuild(tmp_path / "out").items():
+        assert torch.equal(held[name], torch.from_numpy(values).to(model.dtype)), name
 
 
 @pytest.mark.parametrize("model_type", ["gpt_oss", "llama4_text", "gpt2", "mamba"])

@@ -68,8 +68,9 @@ def test_layers_are_of_one_kind_unless_their_names_say_something_that_planning_g
     assert len({alike, *others}) == 4
 
 
-def test_a_tower_with_no_language_model_beside_it_is_quantized():
-    model = headers({"vision_model.layers.0.fc1.weight": SQUARE, "classifier.weight": (10, 256)})
+@pytest.mark.parametrize("last", ["classifier", "visual_projection"])
+def test_a_tower_with_no_language_model_beside_it_is_quantized(last):
+    model = headers({"vision_model.layers.0.fc1.weight": SQUARE, f"{last}.weight": (10, 256)})
     assert [bool(made.encoding) for made in plan(model).decisions] == [True, False]
 
 

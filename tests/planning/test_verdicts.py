@@ -31,6 +31,49 @@ def test_anything_else_is_unknown_which_warns_or_under_strict_refuses(config, re
     assert plan(model, strict=True, runtime="qz").warnings == ()
 
 
+@pytest.mark.parametrize(
+    ("inner", "expected"),
+    [("mistral", ("yes", "yes")), ("phimoe", ("yes", "unknown")), ("novel", ("unknown", "unknown"))],
+)
+def test_yes_needs_a_tested_language_model_inside_a_tested_wrapper(inner, expected):
+    assert loads(plan(decoder({"model_type": "llava", "text_config": {"model_type": inner}}))) == expected
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"encoder": {"model_type": "t5"}},
+        {"thinker_config": {"text_config": {"model_type": "falcon"}}},
+        {"vision_config": {"model_type": "siglip_vision_model"}},  # No layer is named as a tower's.
+    ],
+)
+def test_a_part_at_any_depth_brings_its_limits(parts):
+    assert "crashes on packed weights" in refusal(decoder({"model_type": "novel"} | parts))
+
+
+def test_a_tower_that_stays_dense_does_not_limit_the_language_model():
+    config = {"model_type": "llava", "vision_config": {"model_type": "siglip_vision_model"}}
+    assert loads(plan(decoder(config, {"vision_tower.fc.weight": (256, 256)}))) == ("yes", "yes")
+
+
+def test_llama_4_is_refused_inside_a_wrapper_too():
+    config = {"model_type": "llava", "text_config": {"model_type": "llama4_text"}}
+    fused = {"model.layers.0.feed_forward.experts.down_proj": (2, 256, 256)}
+    assert "separate experts" in refusal(decoder(config, fused))
+
+
+@pytest.mark.parametrize("layer", ["lm_head", "*.embed_tokens"])
+def test_a_stored_head_counts_as_tied_where_the_config_does_not_say(tmp_path, layer):
+    model = headers(decoder_shapes(), {"model_type": "gemma2"})
+    assert "tie_word_embeddings" in refusal(model, policy=write_policy(tmp_path, rule(layer, "int8")))
+
+
+def test_where_transformers_joins_weights_at_load_experts_must_be_fp8_or_dense():
+    model = decoder({"model_type": "kimi_linear"}, experts=2)
+    assert "FP8 or dense" in refusal(model)
+    assert loads(plan(model, scheme="fp8"))[0] == loads(plan(model, ignore=["*.experts"]))[0] == "unknown"
+
+
 def test_a_model_type_in_another_letter_case_gives_the_same_plan():
     assert plan(decoder({"model_type": "LLaMA"})) == plan(decoder())
 
