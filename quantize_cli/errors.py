@@ -58,3 +58,9 @@ class SystemFailureError(QzError):
     """The disk, a permission, the network or the cluster failed: trying again may help."""
 
     exit_status = 3
+
+
+def require_type(what: str, value: object, kind: type) -> None:
+    """For the arguments of public functions, where a slip would otherwise fail far from its cause."""
+    if not isinstance(value, kind):
+        raise InputError(f"{what} must be of type {kind.__name__}, not {type(value).__name__}")

@@ -17,6 +17,7 @@ from quantize_cli.checkpoint.tensors import Shape, byte_size
 from quantize_cli.compressed.declaration import find_settings
 from quantize_cli.compressed.encodings import Encoding, stored_suffixes
 from quantize_cli.compressed.weights import Weight
+from quantize_cli.errors import require_type
 from quantize_cli.jobs.manifest import write_manifest
 from quantize_cli.jobs.model_card import write_model_card
 from quantize_cli.jobs.progress import Progress
@@ -41,7 +42,7 @@ def plan_checkpoint(
 ) -> QuantizeResult:
     """What `quantize_checkpoint` would write. It reads no weights, unless `min_sqnr` is set."""
     with system_failures(), open_runner(threads, None, progress) as runner:
-        policy = load_policy(options or Options())
+        policy = _policy(options)
         job = _Job(open_model(source, download=False), runner, progress)
         plan = job.plan(policy)
         layout = job.lay_out(plan)
@@ -60,7 +61,7 @@ def quantize_checkpoint(
 ) -> QuantizeResult:
     """Write the quantized model to the folder `output`, which appears whole or not at all."""
     target = Path(output)
-    policy = load_policy(options or Options())
+    policy = _policy(options)
     with system_failures(), open_runner(threads, scheduler, progress) as runner:
         # Every refusal that headers can give comes before a download.
         job = _Job(open_model(source, download=False), runner, progress)
@@ -83,6 +84,12 @@ def quantize_checkpoint(
             )
             write_manifest(folder, target, job.model, plan, receipts)
             return job.result(plan, str(target), size, shards, [receipt.deviation for receipt in receipts])
+
+
+def _policy(options: Options | None) -> Policy:
+    options = Options() if options is None else options
+    require_type("options", options, Options)
+    return load_policy(options)
 
 
 @dataclass

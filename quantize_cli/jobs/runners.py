@@ -56,7 +56,7 @@ def stop_if_asked() -> None:
 
 class ThreadRunner:
     def __init__(self, threads: int | None = None, progress: Progress | None = None) -> None:
-        self._threads = threads or min(_usable_cores(), MOST_DEFAULT_THREADS)
+        self._threads = int(threads or 0) or min(_usable_cores(), MOST_DEFAULT_THREADS)
         self._progress = progress
 
     def run(self, stage: str, items: Sequence[WorkItem[Result]]) -> list[Result]:
@@ -111,8 +111,8 @@ class ThreadRunner:
 def open_runner(
     threads: int | None, scheduler: str | None, progress: Progress | None
 ) -> AbstractContextManager[Runner]:
-    if threads is not None and not 1 <= threads <= MOST_THREADS:
-        raise InputError(f"--threads must be between 1 and {MOST_THREADS}, not {threads}")
+    if threads is not None and threads not in range(1, MOST_THREADS + 1):
+        raise InputError(f"--threads must be between 1 and {MOST_THREADS}, not {threads!r}")
     if scheduler is None:
         return nullcontext(ThreadRunner(threads, progress))
     from quantize_cli.jobs.cluster import connect

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantize_cli.errors import InvalidValueError
+from quantize_cli.errors import InvalidValueError, require_type
 from quantize_cli.numerics.clipping import check_method
 from quantize_cli.numerics.elements import BF16, F16, F32, Element
 from quantize_cli.numerics.encoder import Encoder, global_scale_for
@@ -17,7 +17,10 @@ from quantize_cli.numerics.tiling import matrices
 
 
 def real_array(values: ArrayLike, what: str) -> NDArray[Any]:
-    array = np.asarray(values)
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise InvalidValueError(f"{what} is not an array: {error}") from None
     if not np.can_cast(array.dtype, np.longdouble):
         raise InvalidValueError(f"{what} must hold real numbers, not {array.dtype}")
     return array
@@ -30,6 +33,7 @@ def _kernel_element(dtype: np.dtype[Any]) -> Element | None:
 def quantize(array: ArrayLike, scheme: Scheme | str = "int4", method: Method = "search") -> Quantized:
     """Quantize finite real values of any shape. Dtypes but F32, F16 and BF16 are first rounded to F32."""
     scheme = Scheme.named(scheme) if isinstance(scheme, str) else scheme
+    require_type("scheme", scheme, Scheme)
     check_method(method)
     values = real_array(array, "the array")
     source = _kernel_element(values.dtype) or F32
@@ -69,6 +73,7 @@ def quantize(array: ArrayLike, scheme: Scheme | str = "int4", method: Method = "
 
 def dequantize(quantized: Quantized, out: NDArray[Any] | None = None) -> NDArray[Any]:
     """The values as F32, or rounded into `out`: a float array of the same shape, or a flat one."""
+    require_type("quantized", quantized, Quantized)
     shape, block = quantized.shape, quantized.scheme.block
     if out is None:
         out = np.empty(shape, np.float32)

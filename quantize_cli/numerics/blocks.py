@@ -37,6 +37,10 @@ class Block:
                 raise InvalidBlockError(f"a block's size must be a whole number from 1 up, not {size!r}")
         if not isinstance(self.axis, Integral):
             raise InvalidBlockError(f"an axis must be a whole number, not {self.axis!r}")
+        # numpy's integers would overflow in the arithmetic on positions.
+        for name in ("rows", "columns", "axis"):
+            if (number := getattr(self, name)) is not None:
+                object.__setattr__(self, name, int(number))
         if self.flattened and (self.rows != 1 or self.columns is None or self.axis != 0):
             raise InvalidBlockError("a flat block has a length, but neither rows nor an axis")
 

@@ -3,11 +3,12 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from numbers import Integral
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantize_cli.errors import InputError, LengthMismatchError
+from quantize_cli.errors import InputError, LengthMismatchError, require_type
 from quantize_cli.numerics.arrays import real_array
 from quantize_cli.numerics.decoder import Decoder
 from quantize_cli.numerics.elements import F32
@@ -20,6 +21,7 @@ Floats = NDArray[np.float32]
 
 def dot(quantized: Quantized, other: ArrayLike) -> float:
     """The sum of the values times those of `other`, which has the same shape or is flat."""
+    require_type("quantized", quantized, Quantized)
     shape, block = quantized.shape, quantized.scheme.block
     operand = real_array(other, "the other array")
     require_size("the other array", quantized.size, operand.size)
@@ -36,10 +38,11 @@ def dot(quantized: Quantized, other: ArrayLike) -> float:
 
 def matvec(quantized: Quantized, vector: ArrayLike, *, threads: int | None = None) -> Floats:
     """`dequantize(quantized) @ vector` for a 2-D array, in F32. Any thread count gives the same bits."""
+    require_type("quantized", quantized, Quantized)
     if len(quantized.shape) != 2:
         raise LengthMismatchError(f"expected a matrix of 2 dimensions, but it has {len(quantized.shape)}")
-    if threads is not None and threads < 1:
-        raise InputError(f"threads must be at least 1, not {threads}")
+    if threads is not None and not (isinstance(threads, Integral) and threads >= 1):
+        raise InputError(f"threads must be at least 1, not {threads!r}")
     (rows, columns), block = quantized.shape, quantized.scheme.block
     operand = real_array(vector, "the vector")
     require_size("the vector", columns, operand.size)

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantize_cli.errors import InvalidSchemeError, InvalidValueError
+from quantize_cli.errors import InvalidSchemeError, InvalidValueError, require_type
 from quantize_cli.numerics.blocks import Shape
 from quantize_cli.numerics.decoder import Decoder
 from quantize_cli.numerics.packing import Bytes, Packing, require_size, unpack
@@ -31,7 +32,10 @@ class Quantized:
 
     def __post_init__(self) -> None:
         scheme = self.scheme
-        object.__setattr__(self, "shape", tuple(self.shape))
+        require_type("scheme", scheme, Scheme)
+        if not all(isinstance(size, Integral) and size >= 0 for size in self.shape):
+            raise InvalidValueError(f"a shape holds whole numbers from 0 up, not {self.shape}")
+        object.__setattr__(self, "shape", tuple(map(int, self.shape)))
         if scheme.symmetric != (self.zero_points is None):
             raise InvalidSchemeError(f"{scheme} {'takes no' if scheme.symmetric else 'needs'} zero points")
         if scheme.has_global_scale == (self.global_scale is None):

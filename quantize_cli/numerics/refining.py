@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from quantize_cli.errors import InputError, InvalidBitsError, InvalidValueError
+from quantize_cli.errors import InputError, InvalidBitsError, InvalidValueError, require_type
 from quantize_cli.numerics.arrays import dequantize, quantize, real_array
 from quantize_cli.numerics.blocks import Block
 from quantize_cli.numerics.elements import INTEGER_WIDTHS
@@ -17,6 +17,7 @@ from quantize_cli.numerics.schemes import Method, Scheme
 
 def refit_scales(quantized: Quantized, array: ArrayLike) -> Quantized:
     """The same codes and zero points, with the stored scales that fit `array` best by least squares."""
+    require_type("quantized", quantized, Quantized)
     scheme, values = quantized.scheme, real_array(array, "the array").astype(np.float64)
     require_size("the array", quantized.size, values.size)
     require_shape("the array", quantized.shape, values.shape)

@@ -8,6 +8,7 @@ import pytest
 from quantize_cli import (
     Block,
     CheckpointError,
+    InputError,
     InvalidValueError,
     Options,
     Scheme,
@@ -217,3 +218,8 @@ def test_a_nan_among_many_small_weights_is_traced_to_its_own(tmp_path):
     tensors["layers.5.fc2.weight"][7, 200] = np.nan
     with pytest.raises(InvalidValueError, match=r"layers.5.fc2.weight holds NaN at \[7, 200\]"):
         run(tmp_path, tensors)
+
+
+def test_a_scheme_given_in_place_of_the_options_is_refused(tmp_path):
+    with pytest.raises(InputError, match="options must be of type Options, not str"):
+        quantize_checkpoint(tmp_path, tmp_path / "out", "int4")

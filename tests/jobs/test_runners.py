@@ -53,7 +53,7 @@ def test_an_interrupt_stops_every_thread_before_it_is_raised():
     assert workers() == []
 
 
-@pytest.mark.parametrize("threads", [0, -1, 10**6])
+@pytest.mark.parametrize("threads", [0, -1, 10**6, "2", 1.5])
 def test_an_impossible_thread_count_is_refused(threads):
     with pytest.raises(InputError, match="--threads must be between 1 and 1024"):
         open_runner(threads, None, None)

@@ -8,6 +8,7 @@ from hypothesis import given
 from quantize_cli import (
     Block,
     Element,
+    InputError,
     InvalidBitsError,
     InvalidBlockError,
     InvalidSchemeError,
@@ -165,6 +166,11 @@ def test_a_buffer_too_narrow_for_the_values_overflows_as_a_cast_does():
         assert np.isinf(dequantize(quantize(np.full(4, 1e6)), np.empty(4, np.float16))).all()
 
 
+def test_narrow_numpy_integers_serve_as_block_sizes():
+    block = Block.grid(np.uint8(100), np.uint8(100))
+    assert quantize(np.ones((300, 300)), Scheme.named("int4", block)).scales.shape == (3, 3)
+
+
 ONES = quantize(np.ones((4, 8)))
 
 
@@ -186,6 +192,10 @@ ONES = quantize(np.ones((4, 8)))
         (lambda: Block.group(0), InvalidBlockError, "not 0"),
         (lambda: Block.grid(2, 1.5), InvalidBlockError, "not 1.5"),
         (lambda: quantize([[1.0]], Scheme.named("int8", Block.channel(2))), InvalidBlockError, "no axis 2"),
+        (lambda: quantize([1.0], 4), InputError, "scheme must be of type Scheme, not int"),
+        (lambda: dequantize(np.ones(4)), InputError, "must be of type Quantized, not ndarray"),
+        (lambda: quantize([[1.0], [1.0, 2.0]]), InvalidValueError, "is not an array"),
+        (lambda: dataclasses.replace(ONES, shape=(-4, -8)), InvalidValueError, "whole numbers from 0"),
         (lambda: quantize([1j]), InvalidValueError, "real numbers"),
         (lambda: quantize(["1"]), InvalidValueError, "real numbers"),
         (lambda: quantize([0, 1e9], Scheme.named("int4", scale="f16")), InvalidValueError, "wider scales"),
