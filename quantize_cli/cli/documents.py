@@ -2,7 +2,9 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
@@ -11,6 +13,8 @@ from quantize_cli.cli.outcomes import Failure, Outcome
 from quantize_cli.version import __version__
 
 Result = TypeVar("Result")
+
+BATCH_TENSORS = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,15 +29,27 @@ class Document(Generic[Result]):
     failure: Failure | None
 
 
-def encode_outcome(outcome: Outcome, command: str | None) -> bytes | bytearray:
-    """One line of ASCII, which means the same in every locale and does nothing to a terminal."""
-    document = Document(1, __version__, command, outcome.status, outcome.result, outcome.failure)
-    encoded, encode = bytearray(), msgspec.json.Encoder().encode_into
+def encode_outcome(outcome: Outcome, command: str | None) -> Iterable[bytes]:
+    """The pieces of one line. Tensors are encoded as they are written, since all may take 50 MB."""
+    result: Any = outcome.result
+    tensors = getattr(result, "tensors", ())
+    shortened = replace(result, tensors=()) if tensors else result
+    document = _encode(Document(1, __version__, command, outcome.status, shortened, outcome.failure))
+    # Inside a string these quotes would be escaped.
+    before, key, after = document.partition(b'"tensors":[')
+    batches = (
+        b"," * (start > 0) + _encode(tensors[start : start + BATCH_TENSORS])[1:-1]
+        for start in range(0, len(tensors), BATCH_TENSORS)
+    )
+    return chain([before + key], batches, [after + b"\n"])
+
+
+def _encode(value: object) -> bytes:
+    """As ASCII, which means the same in every locale and does nothing to a terminal."""
     try:
-        encode(document, encoded)
+        encoded = msgspec.json.encode(value)
     except UnicodeEncodeError:
-        encode(_without_surrogates(msgspec.to_builtins(document)), encoded)
-    encoded += b"\n"  # In place: the document can take tens of megabytes.
+        encoded = msgspec.json.encode(_without_surrogates(msgspec.to_builtins(value)))
     if encoded.isascii():
         return encoded
     return re.sub(rb"[\x80-\xff]+", lambda run: json.dumps(run[0].decode())[1:-1].encode(), encoded)

@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import takewhile
 
@@ -65,16 +65,16 @@ def _explain(error: BaseException) -> Outcome:
     return Outcome(BUG_STATUS, failure=Failure("internal", (problem,)), detail=trace)
 
 
-def _render(outcome: Outcome, command: str | None, as_json: bool) -> bytes | bytearray:
+def _render(outcome: Outcome, command: str | None, as_json: bool) -> Iterable[bytes]:
     if as_json:
         from quantize_cli.cli.documents import encode_outcome
 
         return encode_outcome(outcome, command)
-    return "".join(line + "\n" for line in outcome.lines()).encode(sys.stdout.encoding, "backslashreplace")
+    return ["".join(line + "\n" for line in outcome.lines()).encode(sys.stdout.encoding, "backslashreplace")]
 
 
-def _print(output: bytes | bytearray) -> None:
-    sys.stdout.buffer.write(output)
+def _print(output: Iterable[bytes]) -> None:
+    sys.stdout.buffer.writelines(output)
     sys.stdout.flush()
 
 

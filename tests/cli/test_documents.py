@@ -33,6 +33,13 @@ def test_every_command_prints_a_document_that_follows_its_schema(model, quantize
     assert document["exit_status"] == 0
 
 
+def test_tensors_encoded_in_batches_give_the_same_document(quantized, monkeypatch):
+    folder = shutil.copytree(quantized, '"tensors":[')
+    whole = run_json("inspect", folder)
+    monkeypatch.setattr("quantize_cli.cli.documents.BATCH_TENSORS", 4)
+    assert run_json("inspect", folder) == whole and len(whole["result"]["tensors"]) > 8
+
+
 def test_scales_that_are_not_finite_still_give_valid_json(model, quantized):
     shutil.copytree(quantized, "damaged")
     tensors = read_tensors("damaged")

@@ -104,16 +104,25 @@ def _match_records(
     tensors: Mapping[str, TensorInfo], manifest: Manifest, findings: Findings
 ) -> Iterator[_Expected]:
     """The tensors whose headers agree with the manifest. The others are faults."""
-    unlisted = dict(tensors)
+    present = 0
     for entry in manifest.entries():
         for record, checksum in zip(manifest.layouts[entry.layout].tensors, entry.checksums, strict=True):
             name = entry.name + record.suffix
-            if (tensor := unlisted.pop(name, None)) is None:
+            present += name in tensors
+            if (tensor := tensors.get(name)) is None:
                 findings.fault("checksums", name, "is in the manifest, but missing from the readable shards")
             elif tensor.dtype != record.dtype or tensor.shape != record.shape:
                 now, then = (describe_tensor(side.dtype, side.shape) for side in (tensor, record))
                 findings.fault("checksums", name, f"is {now}, but was written as {then}")
             else:
                 yield tensor, record.piece_bytes, checksum
-    for name in unlisted:
-        findings.fault("checksums", name, "is an extra tensor, which the manifest does not list")
+    if present == len(tensors):
+        return  # This spares a sound checkpoint a second table of its names.
+    listed = {
+        entry.name + record.suffix
+        for entry in manifest.entries()
+        for record in manifest.layouts[entry.layout].tensors
+    }
+    for name in tensors:
+        if name not in listed:
+            findings.fault("checksums", name, "is an extra tensor, which the manifest does not list")
