@@ -113,7 +113,8 @@ def read_tensors(path):
     return {
         name: np.frombuffer(entry["data"], NUMPY_DTYPES[entry["dtype"]]).reshape(entry["shape"]).copy()
         for file in files
-        for name, entry in safetensors.deserialize(file.read_bytes())
+        # The library's order changes from call to call.
+        for name, entry in sorted(safetensors.deserialize(file.read_bytes()))
     }
 
 
