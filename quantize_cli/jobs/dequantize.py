@@ -1,16 +1,18 @@
 """Write a quantized checkpoint as an ordinary model folder."""
 
+import re
 from os import PathLike
 from pathlib import Path
 
 from quantize_cli.checkpoint.documents import write_json
 from quantize_cli.checkpoint.failures import system_failures
 from quantize_cli.checkpoint.layout import create_shards, lay_out
-from quantize_cli.checkpoint.model import CONFIG_NAME
+from quantize_cli.checkpoint.model import CONFIG_NAME, Model
 from quantize_cli.checkpoint.opening import open_model
 from quantize_cli.checkpoint.publishing import check_output, staged_output
 from quantize_cli.checkpoint.side_files import copy_side_files
 from quantize_cli.checkpoint.tensors import TensorSpec
+from quantize_cli.compressed.architectures import architectures_in
 from quantize_cli.compressed.declaration import without_quantization
 from quantize_cli.errors import CheckpointError
 from quantize_cli.jobs.model_card import mark_dequantized
@@ -21,6 +23,7 @@ from quantize_cli.jobs.writing import write_weights
 from quantize_cli.planning.stored import read_checkpoint
 
 SHARD_BYTES = 5 * 10**9
+SEPARATE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 def dequantize_checkpoint(
@@ -39,6 +42,7 @@ def dequantize_checkpoint(
         decoded = sum(weight.encoding is not None for weight in stored.weights)
         if not decoded:
             raise CheckpointError(f"{source}: holds no quantized weights, so there is nothing to dequantize")
+        _refuse_separate_experts(model)
         groups = ([TensorSpec(weight.name, weight.dtype, weight.shape)] for weight in stored.weights)
         layout = lay_out(groups, SHARD_BYTES, model.metadata)
         with staged_output(target, model, overwrite=None, needed_bytes=layout.size) as folder:
@@ -58,4 +62,13 @@ def dequantize_checkpoint(
             copied_tensors=len(stored.weights) - decoded,
             left_out=model.left_out,
             warnings=model.warnings + tuple(stored.warnings),
+        )
+
+
+def _refuse_separate_experts(model: Model) -> None:
+    is_fused_when_dense = any(architecture.unfuses_experts for architecture in architectures_in(model.config))
+    if is_fused_when_dense and any(map(SEPARATE_EXPERT.search, model.tensors)):
+        raise CheckpointError(
+            f"{model.location}: has separate experts, but transformers looks for fused ones in a dense model "
+            "of this architecture, and would fill them with random values; use the unquantized model"
         )
