@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -44,9 +44,3 @@ def require_space(folder: Path, needed_bytes: int, advice: str) -> None:
             f"{folder}: not enough space: {needed_bytes:,} bytes are needed and {usage.free:,} are free; "
             f"free some space, or {advice}"
         )
-
-
-def name_some(names: Sequence[str], most: int = 8) -> str:
-    """A list that fits in a message."""
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest

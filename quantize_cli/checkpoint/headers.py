@@ -13,10 +13,11 @@ import msgspec
 import safetensors
 
 from quantize_cli.checkpoint.documents import LFS_POINTER, file_size, lfs_pointer_error
-from quantize_cli.checkpoint.failures import name_some, system_failures
+from quantize_cli.checkpoint.failures import system_failures
 from quantize_cli.checkpoint.limits import MAX_ENTRY_BYTES, MAX_HEADER_BYTES, MAX_RANK, MAX_TENSORS
 from quantize_cli.checkpoint.tensors import DTYPE_BITS, Shape, TensorInfo
 from quantize_cli.errors import CheckpointError
+from quantize_cli.wording import name_some
 
 LENGTH_BYTES = 8
 METADATA_KEY = "__metadata__"

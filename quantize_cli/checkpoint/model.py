@@ -35,3 +35,8 @@ class Model:
     warnings: tuple[str, ...]
     hub_name: str | None = None
     """`org/name`, for a model on the hub."""
+
+    @property
+    def size(self) -> int:
+        """The bytes of the weight files, which need not be downloaded: each ends with its last tensor."""
+        return sum({tensor.file: tensor.stop for tensor in self.tensors.values()}.values())

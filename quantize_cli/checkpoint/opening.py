@@ -10,7 +10,7 @@ from typing import Any
 
 from quantize_cli.checkpoint.choosing import Choice, choose_in_folder, choose_named, count_shards
 from quantize_cli.checkpoint.documents import NO_SUCH_PATH, read_json
-from quantize_cli.checkpoint.failures import name_some, system_failures
+from quantize_cli.checkpoint.failures import system_failures
 from quantize_cli.checkpoint.headers import too_many_tensors_error
 from quantize_cli.checkpoint.index import is_inside_folder
 from quantize_cli.checkpoint.limits import MAX_CONFIG_BYTES, MAX_TENSORS
@@ -19,6 +19,7 @@ from quantize_cli.checkpoint.side_files import sort_files
 from quantize_cli.checkpoint.stores import FolderStore, Store
 from quantize_cli.checkpoint.tensors import TensorInfo
 from quantize_cli.errors import CheckpointError
+from quantize_cli.wording import name_some
 
 HUB_PREFIX = re.compile(r"hf://?", re.IGNORECASE)
 """pathlib turns the two slashes into one."""

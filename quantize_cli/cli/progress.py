@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from quantize_cli.cli.text import escaped, is_terminal
+from quantize_cli.cli.text import is_terminal
 from quantize_cli.jobs.progress import Progress
+from quantize_cli.wording import escaped
 
 if TYPE_CHECKING:
     from rich.progress import TaskID

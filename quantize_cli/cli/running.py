@@ -8,8 +8,9 @@ from itertools import takewhile
 
 from quantize_cli.cli.outcomes import Failure, Outcome
 from quantize_cli.cli.signals import Interrupted, interruptible
-from quantize_cli.cli.text import escaped, paint
+from quantize_cli.cli.text import paint
 from quantize_cli.errors import QzError, SystemFailureError
+from quantize_cli.wording import escaped
 
 BUG_STATUS = 70
 """EX_SOFTWARE. Python's own choice, 1, would read as a verdict of `validate`."""

@@ -8,13 +8,6 @@ STYLES = {"bold": 1, "red": 31, "green": 32, "yellow": 33}
 SIZE_UNITS = ("kB", "MB", "GB", "TB", "PB")
 
 
-def escaped(text: str) -> str:
-    """`text` with whatever could steer a terminal, break a line or reorder one spelled out, as `\\x1b`."""
-    if text.isprintable():
-        return text
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
 def is_terminal(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"
 
@@ -33,15 +26,5 @@ def size(count: int) -> str:
     return f"{count / 1000**power:#.3g}".rstrip(".") + " " + SIZE_UNITS[power - 1]
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
-
-
 def shape(dimensions: Sequence[int]) -> str:
     return "x".join(map(str, dimensions)) or "scalar"
-
-
-def some(items: Sequence[str], most: int = 10) -> str:
-    """The first few of `items`, and how many more there are."""
-    more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + more

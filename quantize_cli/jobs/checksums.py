@@ -53,7 +53,9 @@ def spans(total: int, length: int, start: int = 0) -> list[tuple[int, int]]:
 
 
 @dataclass(slots=True)
-class _HashPiece:
+class ByteRange:
+    """The base of steps that read some of a tensor's bytes."""
+
     tensor: TensorInfo
     start: int
     stop: int
@@ -69,6 +71,10 @@ class _HashPiece:
     @property
     def tensors(self) -> Iterable[TensorInfo]:
         return (self.tensor,)
+
+
+class _HashPiece(ByteRange):
+    __slots__ = ()
 
     def run(self, files: OpenFiles) -> bytes:
         digest = xxhash.xxh3_64()

@@ -56,7 +56,7 @@ def dequantize_checkpoint(
         return DequantizeResult(
             source=model.location,
             output=str(target),
-            source_bytes=sum(file.stat().st_size for file in model.weight_files),
+            source_bytes=model.size,
             output_bytes=layout.size,
             decoded_tensors=decoded,
             copied_tensors=len(stored.weights) - decoded,

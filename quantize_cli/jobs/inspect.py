@@ -78,7 +78,7 @@ def inspect_checkpoint(path: str | os.PathLike[str]) -> InspectResult:
         path=model.location if model.hub_name else os.fspath(path),
         quantization=contents.method,
         shards=len(model.weight_files),
-        file_bytes=_file_bytes(model),
+        file_bytes=model.size,
         parameters=sum(weight.count for weight in contents.weights),
         quantized_parameters=sum(weight.count for weight in quantized),
         bits_per_weight=bits_per_weight(contents.weights),
@@ -97,11 +97,6 @@ def bits_per_weight(weights: Sequence[Weight]) -> float:
 def scheme_name(scheme: Scheme) -> str:
     """One string for all the tensors of a scheme."""
     return str(scheme)
-
-
-def _file_bytes(model: Model) -> int:
-    """From the headers, since the files may not have been downloaded. Each ends with its last tensor."""
-    return sum({tensor.file: tensor.stop for tensor in model.tensors.values()}.values())
 
 
 def _describe_weight(weight: Weight, contents: Contents, model: Model) -> InspectedTensor:

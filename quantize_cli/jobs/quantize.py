@@ -135,7 +135,7 @@ class _Job:
             output=output,
             method=plan.method,
             read_weights=self.has_weights,
-            source_bytes=sum({tensor.file: tensor.stop for tensor in self.model.tensors.values()}.values()),
+            source_bytes=self.model.size,
             output_bytes=size,
             shards=shards,
             bits_per_weight=_bits(sum(tensor.output_bytes for tensor in tensors), sum(counts)),

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantize_cli.cli.text import escaped, size
+from quantize_cli.cli.text import size
 from quantize_cli.cli.views.repeats import fold
+from quantize_cli.wording import escaped
 from tests.support.checkpoints import write_tensors
 from tests.support.cli import run_json, run_qz
 

@@ -1,9 +1,9 @@
 """The summary of `dequantize`."""
 
-from quantize_cli.cli.text import some
 from quantize_cli.cli.views import figures
 from quantize_cli.cli.views.layout import Entry, entries, heading
 from quantize_cli.jobs.results import DequantizeResult
+from quantize_cli.wording import name_some
 
 
 def dequantize_lines(result: DequantizeResult) -> list[str]:
@@ -11,6 +11,6 @@ def dequantize_lines(result: DequantizeResult) -> list[str]:
         Entry("Source", [result.source]),
         Entry("Size", [figures.size_change(result.source_bytes, result.output_bytes)]),
         Entry("Tensors", [f"{result.decoded_tensors:,} decoded, {result.copied_tensors:,} copied"]),
-        Entry("Left out", [some(result.left_out)] if result.left_out else []),
+        Entry("Left out", [name_some(result.left_out)] if result.left_out else []),
     ]
     return [*heading(f"Wrote {result.output}"), *entries(listed)]

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from operator import attrgetter
 
-from quantize_cli.cli.text import counted, shape, size
+from quantize_cli.cli.text import shape, size
 from quantize_cli.cli.views import figures
 from quantize_cli.cli.views.layout import Entry, entries, heading, table
 from quantize_cli.cli.views.repeats import fold
 from quantize_cli.jobs.inspect import InspectResult
+from quantize_cli.wording import counted
 
 
 def inspection_lines(result: InspectResult) -> Iterator[str]:

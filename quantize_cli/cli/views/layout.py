@@ -10,7 +10,8 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from quantize_cli.cli.text import escaped, is_terminal, paint
+from quantize_cli.cli.text import is_terminal, paint
+from quantize_cli.wording import escaped
 
 GAP = "  "
 # On a terminal, twelve digits of a commit say enough and spare a line.

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from quantize_cli.cli.text import counted, size, some
+from quantize_cli.cli.text import size
 from quantize_cli.cli.views import figures
 from quantize_cli.cli.views.layout import Entry, entries, heading, table
 from quantize_cli.cli.views.repeats import fold
 from quantize_cli.jobs.results import PlannedTensor, QuantizeResult
+from quantize_cli.wording import counted, name_some
 
 SCREEN_LINES = 23
 """With the next prompt, a terminal of 80 by 24."""
@@ -105,7 +106,7 @@ def _shortened(tallies: dict[str, _Tally], most: int) -> list[str]:
 def _outcome(result: QuantizeResult) -> list[Entry]:
     return [
         Entry("Activations", [_activations(result.tensors)]),
-        Entry("Left out", [some(result.left_out)] if result.left_out else []),
+        Entry("Left out", [name_some(result.left_out)] if result.left_out else []),
         Entry("Error", _errors(result)),
         *(
             Entry(verdict.runtime, [f"{verdict.loads}: {verdict.reason}".removesuffix(": ")], is_verdict=True)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from quantize_cli.cli.text import counted
 from quantize_cli.cli.views import figures
 from quantize_cli.cli.views.layout import Entry, entries, heading, paragraph, table
 from quantize_cli.jobs.validation.results import ValidateResult
+from quantize_cli.wording import counted
 
 MOST_TENSORS = 10
 MOST_FAULTS = 40

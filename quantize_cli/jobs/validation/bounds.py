@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 
-from quantize_cli.checkpoint.failures import name_some
 from quantize_cli.compressed.encodings import DENSE_ELEMENTS
 from quantize_cli.errors import InputError
-from quantize_cli.jobs.validation.findings import Findings, counted
+from quantize_cli.jobs.validation.findings import Findings
 from quantize_cli.jobs.validation.results import CheckName
 from quantize_cli.jobs.validation.source import Measurement
 from quantize_cli.numerics.deviation import Deviation
+from quantize_cli.wording import counted, name_some
 
 CALIBRATION_ROOM = 2.0
 """Calibrated methods give up error in the weights for less in the outputs."""

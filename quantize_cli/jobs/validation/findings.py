@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import get_args
 
 from quantize_cli.jobs.validation.results import Check, CheckName, Fault
+from quantize_cli.wording import counted
 
 
 @dataclass
@@ -37,7 +38,3 @@ class Findings:
             else:
                 checks.append(Check(name, "passed" if was_run else "skipped", detail))
         return tuple(checks)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from quantize_cli.checkpoint.failures import name_some
 from quantize_cli.checkpoint.headers import read_header
 from quantize_cli.checkpoint.model import Model
 from quantize_cli.checkpoint.side_files import ADAPTER_CONFIG_NAME, is_weight_file
@@ -21,8 +20,9 @@ from quantize_cli.jobs.manifest import (
     record_shard,
 )
 from quantize_cli.jobs.runners import Runner
-from quantize_cli.jobs.validation.findings import Findings, counted
+from quantize_cli.jobs.validation.findings import Findings
 from quantize_cli.jobs.validation.portions import Portions
+from quantize_cli.wording import counted, name_some
 
 _Expected = tuple[TensorInfo, int, str]
 """A tensor, the size of its pieces, and its recorded checksum."""

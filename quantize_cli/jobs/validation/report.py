@@ -11,6 +11,7 @@ from quantize_cli.jobs.manifest import read_manifest
 from quantize_cli.jobs.validation.plots import plot_by_depth, plot_by_kind, sort_into_kinds
 from quantize_cli.jobs.validation.results import ValidatedTensor, ValidateResult
 from quantize_cli.version import __version__
+from quantize_cli.wording import escaped
 
 Location = str | os.PathLike[str]
 
@@ -30,7 +31,7 @@ def write_report(result: ValidateResult, path: Location) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["visible"] = _visible
+    environment.filters["visible"] = escaped
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     kinds = sort_into_kinds(result.tensors)
     page = environment.get_template("report.html").stream(
@@ -100,13 +101,6 @@ def _is_in_manifest(folder: Path, path: Path) -> bool:
     return False
 
 
-def _visible(text: str) -> str:
-    """Spell out what would hide or reorder text, such as a right-to-left override."""
-    if text.isprintable():
-        return text
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
 def _row(tensor: ValidatedTensor) -> list[object]:
     """In the order of the table's columns."""
     error = tensor.error
@@ -114,7 +108,7 @@ def _row(tensor: ValidatedTensor) -> list[object]:
         (error.sqnr_db, error.relative_error, error.max_abs_error, error.mean_abs_error) if error else ()
     )
     return [
-        _visible(tensor.name),
+        escaped(tensor.name),
         tensor.passed,
         tensor.scheme or "keep",
         tensor.shape,

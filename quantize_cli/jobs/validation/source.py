@@ -18,10 +18,11 @@ from quantize_cli.jobs.manifest import Manifest, decode_entry
 from quantize_cli.jobs.origin import find_origin
 from quantize_cli.jobs.progress import Progress
 from quantize_cli.jobs.runners import Runner
-from quantize_cli.jobs.validation.findings import Findings, counted
+from quantize_cli.jobs.validation.findings import Findings
 from quantize_cli.jobs.validation.portions import Portions
 from quantize_cli.jobs.validation.side_files import check_side_files
 from quantize_cli.planning.stored import read_weights
+from quantize_cli.wording import counted
 
 _REBUILT_AT_LOAD = ("inv_freq", "position_ids", "masked_bias", "attn.bias", "attention.bias")
 """Buffers of older checkpoints, which tools that go through transformers do not save again."""

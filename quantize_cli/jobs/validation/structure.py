@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from quantize_cli.checkpoint.choosing import NUMBERED_SHARD
-from quantize_cli.checkpoint.failures import name_some
 from quantize_cli.checkpoint.model import CONFIG_NAME, INDEX_NAME, SINGLE_FILE_NAME, Model
 from quantize_cli.checkpoint.side_files import is_weight_file
 from quantize_cli.compressed import reading
@@ -19,11 +18,12 @@ from quantize_cli.compressed.groups import MICROSCALED_FORMATS, guess_format, pa
 from quantize_cli.compressed.matching import LINEAR
 from quantize_cli.compressed.targets import rename
 from quantize_cli.compressed.weights import Weight
-from quantize_cli.jobs.validation.findings import Findings, counted
+from quantize_cli.jobs.validation.findings import Findings
 from quantize_cli.planning.fitting import Choice
 from quantize_cli.planning.layers import outline_model, subject
 from quantize_cli.planning.objections import Draft, transformers_objections
 from quantize_cli.planning.roles import Classifier, Kind, Region, Role
+from quantize_cli.wording import counted, name_some
 
 _TIED_HEADS = (
     *("lm_head", "language_model.lm_head", "lm_head.decoder", "cls.predictions.decoder"),

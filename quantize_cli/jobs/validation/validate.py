@@ -18,7 +18,7 @@ from quantize_cli.jobs.progress import Progress
 from quantize_cli.jobs.results import ErrorFigures
 from quantize_cli.jobs.runners import Runner, open_runner
 from quantize_cli.jobs.validation.bounds import Thresholds, check_bounds, check_thresholds
-from quantize_cli.jobs.validation.findings import Findings, counted
+from quantize_cli.jobs.validation.findings import Findings
 from quantize_cli.jobs.validation.integrity import check_integrity
 from quantize_cli.jobs.validation.portions import Portions
 from quantize_cli.jobs.validation.results import CheckName, ValidatedTensor, ValidateResult
@@ -27,6 +27,7 @@ from quantize_cli.jobs.validation.structure import check_structure, check_transf
 from quantize_cli.jobs.validation.values import check_values
 from quantize_cli.numerics.deviation import Deviation
 from quantize_cli.planning.stored import survey_checkpoint
+from quantize_cli.wording import counted
 
 _UNREADABLE = "the checkpoint cannot be read"
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from quantize_cli.checkpoint.tensors import TensorInfo
 from quantize_cli.compressed.encodings import Part
 from quantize_cli.compressed.weights import Weight
 from quantize_cli.jobs.batches import run_steps
-from quantize_cli.jobs.checksums import CHUNK_BYTES, PIECE_BYTES, spans
+from quantize_cli.jobs.checksums import CHUNK_BYTES, PIECE_BYTES, ByteRange, spans
 from quantize_cli.jobs.readers import read_bytes
 from quantize_cli.jobs.runners import Runner
 from quantize_cli.jobs.validation.findings import Findings
@@ -45,23 +44,8 @@ _DIVISOR_RULE = _ELEMENT_RULES["f32"]._replace(allows_zero=False)
 
 
 @dataclass(slots=True)
-class _Scan:
-    tensor: TensorInfo
+class _Scan(ByteRange):
     rule: _Rule
-    start: int
-    stop: int
-
-    @property
-    def size(self) -> int:
-        return self.stop - self.start
-
-    @property
-    def shard(self) -> Path:
-        return self.tensor.file
-
-    @property
-    def tensors(self) -> Iterable[TensorInfo]:
-        return (self.tensor,)
 
     def run(self, files: OpenFiles) -> int | None:
         """The position in the tensor of the first value at fault."""
@@ -82,7 +66,7 @@ def check_values(
         if scale.dtype in _INFINITIES
     ]
     scans = (
-        [_Scan(tensor, rule, *span) for span in spans(tensor.size, PIECE_BYTES)] for tensor, rule in wanted
+        [_Scan(tensor, *span, rule) for span in spans(tensor.size, PIECE_BYTES)] for tensor, rule in wanted
     )
     for (tensor, rule), found in zip(wanted, run_steps(runner, "values", scans), strict=True):
         if positions := [position for position in found if position is not None]:
