@@ -15,8 +15,10 @@ from quantize_cli.jobs.checksums import spans
 from quantize_cli.jobs.readers import matrices_of
 from quantize_cli.numerics.blocks import Shape
 from quantize_cli.numerics.screening import largest_value
-from quantize_cli.numerics.tiling import Matrix, band_values, covering, matrices
+from quantize_cli.numerics.tiling import BAND_VALUES, Matrix, band_values, covering, matrices
 
+GATHERED_BAND_VALUES = 3 * BAND_VALUES
+"""Along another axis than 0, each band costs a pass over the whole source, so there are fewer."""
 LARGEST_WEIGHT = 2.0**48
 """Anything larger is damage, and its square would overflow the error sums."""
 
@@ -55,7 +57,8 @@ class Route(NamedTuple):
 def band_spans(weight: Weight, encoding: Encoding) -> list[tuple[int, int]]:
     """They depend on the shape and scheme alone, so the output is the same at any thread count."""
     whole = matrices_of(weight, encoding.scheme.block)
-    return spans(whole[-1].stop, band_values(whole)) if whole else []
+    about = GATHERED_BAND_VALUES if encoding.scheme.block.row_axis(weight.shape) else BAND_VALUES
+    return spans(whole[-1].stop, band_values(whole, about)) if whole else []
 
 
 @lru_cache(maxsize=256)

@@ -121,7 +121,9 @@ class _CompareBand(_Span, frozen=True):
 
     def run(self, files: OpenFiles) -> _Compared:
         block, shape = self.scheme.block, self.stored.shape
-        source = open_reader(files, self.source, "source", block.row_axis(shape))
+        source = open_reader(
+            files, self.source, "source", block.row_axis(shape), ahead=self.stop - self.start
+        )
         stored = open_reader(files, self.stored, "stored", block.row_axis(shape))
         digest, deviations, squared_peaks = xxhash.xxh3_64(), [], 0.0
         for matrix in covering(matrices(shape, block), self.start, self.stop):

@@ -31,7 +31,7 @@ _thread = threading.local()
 class FindPeak(Band, frozen=True):
     def run(self, files: OpenFiles) -> float:
         path = route(self.weight.shape, self.encoding, self.start, self.stop)
-        reader = open_reader(files, self.weight, "source", path.axis)
+        reader = open_reader(files, self.weight, "source", path.axis, ahead=self.stop - self.start)
         encoders = (encoder_for(matrix, reader.element, self.encoding, "minmax") for matrix in path.matrices)
         return max(
             encoder.peak(matrix, reader.read) for encoder, matrix in zip(encoders, path.matrices, strict=True)
@@ -71,7 +71,10 @@ class EncodeBand(Band, frozen=True):
     def run(self, files: OpenFiles) -> Receipt:
         weight, encoding = self.weight, self.encoding
         path = route(weight.shape, encoding, self.start, self.stop)
-        reader, source = open_reader(files, weight, "source", path.axis), _Sink(files)
+        reader, source = (
+            open_reader(files, weight, "source", path.axis, ahead=self.stop - self.start),
+            _Sink(files),
+        )
         places = zip(path.offsets.items(), self.targets, strict=False)
         sinks = {part: _Sink(files, tensor, offset) for (part, offset), tensor in places}
         deviations, zero_points = [], []

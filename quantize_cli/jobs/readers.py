@@ -26,6 +26,7 @@ LONGEST_ROW = 1 << 22
 """A row is the least that is held in memory."""
 WORTH_SKIPPING = 1 << 13
 """Reading past fewer values than this costs less than another call."""
+STAGED_ROWS = 256
 
 _thread = threading.local()
 
@@ -78,11 +79,17 @@ class Reader(Protocol):
 
 
 def open_reader(
-    files: OpenFiles, weight: Weight, role: str, axis: int = 0, decoded: Element | None = None
+    files: OpenFiles,
+    weight: Weight,
+    role: str,
+    axis: int = 0,
+    decoded: Element | None = None,
+    ahead: int = BAND_VALUES,
 ) -> Reader:
     """Positions follow the matrix view along `axis`.
 
     A quantized weight is read as it is, in F32, or else as `decoded`, which must hold all its values.
+    Values that lie along another axis in the file are gathered `ahead` at a time.
     """
     reader: Reader
     if weight.encoding is None:
@@ -95,9 +102,9 @@ def open_reader(
     shape = weight.shape
     if stored_axis:
         before, after = math.prod(shape[:stored_axis]), math.prod(shape[stored_axis + 1 :])
-        reader = _Swapped(reader, shape[stored_axis], before, after)
+        reader = _Swapped(reader, shape[stored_axis], before, after, ahead)
     return (
-        _Swapped(reader, math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+        _Swapped(reader, math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]), ahead)
         if axis
         else reader
     )
@@ -178,16 +185,16 @@ def read_zero_points(
 class _Swapped:
     """Presents values that lie as [outer, inner, after] in the order [inner, outer, after]."""
 
-    def __init__(self, reader: Reader, outer: int, inner: int, after: int) -> None:
+    def __init__(self, reader: Reader, outer: int, inner: int, after: int, ahead: int) -> None:
         self.element = reader.element
         self._reader, self._outer, self._inner, self._after = reader, outer, inner, after
-        self._start, self._window = 0, np.empty(0, np.uint8)
+        self._ahead, self._start, self._window = ahead, 0, np.empty(0, np.uint8)
 
     def read(self, start: int, stop: int) -> Bytes:
         size, row = self.element.bits // 8, self._outer * self._after
         if start < self._start or (stop - self._start) * size > self._window.size:
             top = start // row
-            bottom = min(max(ceil_divide(stop, row), top + BAND_VALUES // row), self._inner)
+            bottom = min(max(ceil_divide(stop, row), top + self._ahead // row), self._inner)
             self._start, self._window = top * row, self._gather(top, bottom)
         return self._window[(start - self._start) * size : (stop - self._start) * size]
 
@@ -196,11 +203,17 @@ class _Swapped:
         stride, wanted = self._inner * self._after, (bottom - top) * self._after
         window = np.empty((bottom - top, self._outer, self._after), item)
         at_once = 1 if stride - wanted >= WORTH_SKIPPING else max(TILE_VALUES // stride, 1)
-        for first in range(0, self._outer, at_once):
-            count, start = min(at_once, self._outer - first), first * stride + top * self._after
-            data = self._reader.read(start, start + (count - 1) * stride + wanted)
-            strides = (self._after * item.itemsize, stride * item.itemsize, item.itemsize)
-            window[:, first : first + count] = np.ndarray(
-                (bottom - top, count, self._after), item, data, 0, strides
-            )
+        # Transposing is several times faster from rows that are near each other, and not 2^n bytes apart.
+        staged = np.empty((min(max(4 * TILE_VALUES // wanted, 1), STAGED_ROWS), (wanted | 63) + 33), item)[
+            :, :wanted
+        ]
+        for first in range(0, self._outer, len(staged)):
+            rows = staged[: self._outer - first]
+            for row in range(0, len(rows), at_once):
+                count, start = min(at_once, len(rows) - row), (first + row) * stride + top * self._after
+                data = self._reader.read(start, start + (count - 1) * stride + wanted)
+                rows[row : row + count] = np.ndarray(
+                    (count, wanted), item, data, 0, (stride * item.itemsize, item.itemsize)
+                )
+            window[:, first : first + len(rows)] = rows.reshape(len(rows), -1, self._after).swapaxes(0, 1)
         return window.reshape(-1).view(np.uint8)

@@ -100,7 +100,7 @@ def covering(whole: tuple[Matrix, ...], start: int, stop: int) -> list[Matrix]:
     return found
 
 
-def band_values(whole: tuple[Matrix, ...]) -> int:
+def band_values(whole: tuple[Matrix, ...], about: int) -> int:
     """A band has whole blocks, and a multiple of 32 rows so that every packed tensor cuts at a word."""
     first = whole[0]
-    return first.rows_in(BAND_VALUES, math.lcm(first.block_rows, 32)) * first.columns
+    return first.rows_in(about, math.lcm(first.block_rows, 32)) * first.columns
