@@ -34,6 +34,8 @@ class Architecture:
     """Whether transformers joins some dense weights at load, reading them by the experts' scheme."""
     unfuses_experts: bool = False
     """Whether a quantized model is built with separate experts, though its checkpoints fuse them."""
+    rescales: bool = False
+    """Whether the config asks the set-up code to divide the `unpackable` layers' weights in place."""
 
 
 UNKNOWN = Architecture()
@@ -102,7 +104,7 @@ _ROWS = {
     "mamba2": replace(_SERVED, unpackable=(".out_proj",)),
     # Outside the sweep, with a known limit
     "siglip_vision_model siglip2 siglip2_vision_model umt5 longt5 rwkv xlstm recurrent_gemma nanochat blt "
-    "kosmos-2 pix2struct udop switch_transformers": Architecture(packs=False),
+    "kosmos-2 pix2struct udop switch_transformers neomme phi4_multimodal": Architecture(packs=False),
     # At load these cut a fused layer by rows, and with it the tensor that holds a packed weight's shape.
     "nomic_bert gte jina_embeddings_v3 hrm_text sarvam_moe param2moe": Architecture(packs=False),
     "modernbert-decoder": Architecture(packs=False, head="decoder"),
@@ -125,7 +127,9 @@ def model_type_of(config: object) -> str | None:
 
 
 def architecture_of(config: object) -> Architecture:
-    return ARCHITECTURES.get(model_type_of(config) or "", UNKNOWN)
+    row = ARCHITECTURES.get(model_type_of(config) or "", UNKNOWN)
+    rescales = isinstance(config, Mapping) and config.get("rescale_prenorm_residual")
+    return replace(row, rescales=True) if rescales else row
 
 
 def architectures_in(config: Mapping[str, Any] | None, skipped: Collection[str] = ()) -> list[Architecture]:
@@ -142,6 +146,7 @@ def with_limits_of(whole: Architecture, parts: Sequence[Architecture]) -> Archit
         whole,
         packs=all(part.packs for part in parts),
         unpackable=tuple(ending for part in parts for ending in part.unpackable),
+        rescales=any(part.rescales for part in parts),
         joins_weights=any(part.joins_weights for part in parts),
         unfuses_experts=any(part.unfuses_experts for part in parts),
     )

@@ -19,6 +19,11 @@ LIMITS = (
     ),
     Limit(lambda use: use.is_unpackable, UNPACKABLE),
     Limit(
+        lambda use: use.needs_weight and use.architecture.rescales,
+        "under rescale_prenorm_residual, transformers divides weights in place at load, and crashes on "
+        "codes; keep such layers with --ignore",
+    ),
+    Limit(
         lambda use: use.format in PACKED_FORMATS and not use.architecture.packs,
         "transformers crashes on packed weights in this architecture, and every format under 8 bits is "
         "packed; use --scheme int8 or fp8, or add --runtime qz",

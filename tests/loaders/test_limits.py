@@ -81,6 +81,13 @@ def test_refused_embeddings_do_not_load(tmp_path, monkeypatch, scheme):
     assert_rightly_refused(write_llama(tmp_path / "source"), tmp_path, monkeypatch, policy=policy)
 
 
+def test_a_mamba_that_rescales_at_load_needs_those_layers_dense(tmp_path, monkeypatch):
+    source = SPECIMENS["mamba"].save(tmp_path / "source", rescale_prenorm_residual=True)
+    quantized(source, tmp_path / "kept", scheme="fp8", ignore=["*.out_proj", "*.dt_proj"])
+    assert_loads_exactly(tmp_path / "kept")
+    assert_rightly_refused(source, tmp_path, monkeypatch, scheme="fp8")
+
+
 def test_a_layer_that_transformers_cuts_at_load_is_refused_packed_and_loads_in_int8(tmp_path):
     specimen = Specimen("nomic_bert", "encoder", "AutoModel", tokens)
     source = specimen.save(tmp_path / "source")
