@@ -27,9 +27,7 @@ class Bench:
     llama_quantize: str | None
 
     def source(self, name: str) -> Path:
-        folder = generated(name, self.cache, small=self.small)
-        read_ahead(*folder.iterdir())
-        return folder
+        return generated(name, self.cache, small=self.small)
 
     def qz(self, command: str, path: Path, flags: str = "") -> Contender:
         return Contender([*QZ, command, path, *flags.split(), "--threads", self.threads])
@@ -46,15 +44,6 @@ class Bench:
         measure(contender, self.scratch / "kept")
         yield self.scratch / "kept" / "out"
         shutil.rmtree(self.scratch / "kept")
-
-
-def read_ahead(*files: Path) -> None:
-    """Bring inputs into the page cache, so that no contender is the one to wait for the disk."""
-    buffer = bytearray(1 << 20)
-    for file in files:
-        with file.open("rb", buffering=0) as stream:
-            while stream.readinto(buffer):
-                pass
 
 
 def weight_bytes(folder: Path) -> int:

@@ -6,7 +6,7 @@ import shutil
 import statistics
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -48,6 +48,7 @@ def measure(contender: Contender, folder: Path) -> Sample:
     """Run `contender` in the new folder `folder`, and leave what it wrote there. Its failure is ours."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
+    _read_ahead(word for word in contender.command if isinstance(word, Path))
     command = [str(word) for word in contender.command]
     # An installed program has its bytecode, so one run from a checkout must be allowed to keep its own.
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | dict(contender.environment)
@@ -59,6 +60,16 @@ def measure(contender: Contender, folder: Path) -> Sample:
         raise SystemExit(f"{tail}\nfailed with status {finished.returncode}: {shlex.join(command)}")
     seconds, cpu_seconds, peak_bytes = (folder / "cost.txt").read_text().split()
     return Sample(float(seconds), float(cpu_seconds), int(peak_bytes))
+
+
+def _read_ahead(inputs: Iterable[Path]) -> None:
+    """Bring inputs into the page cache before every run, as some systems drop pages that lie idle."""
+    buffer = bytearray(1 << 20)
+    for path in inputs:
+        for file in filter(Path.is_file, path.iterdir() if path.is_dir() else [path]):
+            with file.open("rb", buffering=0) as stream:
+                while stream.readinto(buffer):
+                    pass
 
 
 def interleave(contenders: Mapping[str, Contender], runs: int, folder: Path) -> dict[str, Timing]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.bench import Bench, read_ahead
+from benchmarks.bench import Bench
 from benchmarks.measuring import Contender, interleave, measure
 
 MODEL_FREE_PTQ = (
@@ -50,7 +50,6 @@ def llama_quantize(bench: Bench, source: Path) -> Contender:
         partial = gguf_file.with_suffix(".gguf-partial")
         write_gguf(source, partial)
         partial.rename(gguf_file)
-    read_ahead(gguf_file)
     keep = ("--token-embedding-type", "bf16", "--leave-output-tensor")
     return Contender([bench.llama_quantize, "--pure", *keep, gguf_file, "out.gguf", "Q4_0", bench.threads])
 
