@@ -12,17 +12,16 @@ from tests.support.cluster import running_cluster
 
 SHARDED = ["--max-shard-size", "100KB"]
 
-DIE_AFTER_SOME_WRITES = """
-import itertools, os, signal
-writes, write = itertools.count(), os.pwrite
+DIE_WITHIN_A_WRITE = """
+import os, signal
+write = os.pwrite
 
-def write_or_die(descriptor, data, position):
-    if next(writes) == 2:
-        write(descriptor, b"?" * len(data), position)
-        os.kill(os.getpid(), signal.SIGKILL)
-    return write(descriptor, data, position)
+def write_and_die(descriptor, data, position):
+    half = len(data) // 2
+    write(descriptor, bytes(data[:half]) + b"?" * (half // 2), position)
+    os.kill(os.getpid(), signal.SIGKILL)
 
-patch("os.pwrite", write_or_die).start()
+patch("os.pwrite", write_and_die).start()
 """
 MISPLACE_FILES = """
 import pathlib
@@ -96,7 +95,7 @@ def test_validate_gives_the_local_verdict_on_a_good_and_a_damaged_output(cluster
 
 def test_the_output_is_the_same_when_a_worker_is_killed_halfway_through_a_shard(cluster, source):
     local = quantize(source, "local")
-    with cluster.one_worker_patched(DIE_AFTER_SOME_WRITES) as worker:
+    with cluster.one_worker_patched(DIE_WITHIN_A_WRITE) as worker:
         output = quantize(source, "out", "--scheduler", cluster.address)
         assert worker.wait(60) == -signal.SIGKILL
     cluster.add_workers(1)
