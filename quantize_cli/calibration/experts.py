@@ -1,0 +1,55 @@
+"""Experts as a checkpoint stores them, each a module of its own, in place of transformers' fused ones."""
+
+from collections.abc import Callable, Collection, Iterator
+
+import torch
+from torch import Tensor, nn
+
+SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+
+
+class Expert(nn.Module):
+    def __init__(self, fused: nn.Module, names: tuple[str, str, str]) -> None:
+        super().__init__()
+        _, outer, inner = fused.get_parameter("down_proj").shape
+        self.names = names
+        self.gate: Callable[[Tensor], Tensor] = getattr(fused, "_apply_gate")  # noqa: B009 (mypy)
+        for name, shape in zip(names, ((outer, inner), (outer, inner), (inner, outer)), strict=True):
+            self.add_module(name, nn.Linear(*shape, bias=False, device="meta"))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        gate, up, down = map(self.get_submodule, self.names)
+        output: Tensor = down(self.gate(torch.cat([gate(hidden), up(hidden)], dim=-1)))
+        return output
+
+
+class SeparateExperts(nn.ModuleList):
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        output = torch.zeros_like(hidden_states)
+        for expert, tokens, ranks in self.routes(top_k_index):
+            weighted = expert(hidden_states[tokens]) * top_k_weights[tokens, ranks, None]
+            output.index_add_(0, tokens, weighted.to(output.dtype))
+        return output
+
+    def routes(self, top_k_index: Tensor) -> Iterator[tuple[nn.Module, Tensor, Tensor]]:
+        """Each expert that was chosen, its tokens, and its place among each one's choices."""
+        for number in top_k_index.unique().tolist():
+            tokens, ranks = torch.where(top_k_index == number)
+            yield self[number], tokens, ranks
+
+
+def separate_experts(model: nn.Module, stored_names: Collection[str]) -> None:
+    """Experts that the checkpoint stores fused, or in a way not known here, are left as they are."""
+    for name, module in list(model.named_modules()):
+        held = {name for name, _ in module.named_parameters()}
+        is_plain = getattr(module, "is_concatenated", False) and not getattr(module, "is_transposed", True)
+        if is_plain and held == {"gate_up_proj", "down_proj"}:
+            for names in SPELLINGS:
+                if f"{name}.0.{names[0]}.weight" in stored_names:
+                    count = len(module.get_parameter("down_proj"))
+                    model.set_submodule(name, SeparateExperts(Expert(module, names) for _ in range(count)))
+
+
+def routing(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> tuple[Tensor, ...]:
+    """The arguments of `SeparateExperts`, whether they were passed by position or by name."""
+    return hidden_states, top_k_index, top_k_weights

@@ -1,0 +1,15 @@
+"""The check for the extra `calibrate`, which must come before any other import from this package."""
+
+from importlib.util import find_spec
+
+from quantize_cli.errors import InputError
+
+PACKAGES = ("torch", "transformers", "compressed_tensors", "greenlet", "tomli_w")
+
+
+def require_extra(option: str) -> None:
+    if missing := [name for name in PACKAGES if find_spec(name) is None]:
+        raise InputError(
+            f"{option} needs {', '.join(missing)}; "
+            "install the extra: pip install 'quantize-cli[calibrate]', or '.[calibrate]' in a clone"
+        )

@@ -1,0 +1,90 @@
+"""What a layer's inputs say about its weight: which errors matter, and what earlier layers got wrong."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from quantize_cli.errors import InvalidValueError
+
+LEAST_DAMPING = 0.02
+SAMPLING_DAMPING = 0.3
+"""Times columns over tokens, since fewer tokens give a noisier estimate. Both are shares of H's diagonal."""
+LOUDEST_TOKEN = 4.0
+"""In times the median energy. A few tokens are thousands of times louder, and would drown out the rest."""
+GRAM_BANDS = 6
+
+
+class Moments:
+    """X is what the original model gives the layer, and Y what the model quantized so far gives it.
+
+    Both come in batches. All moments are in units of the mean diagonal of H = YᵀY.
+    """
+
+    def __init__(self, original: Sequence[Tensor], quantized: Sequence[Tensor], name: str) -> None:
+        self.original, self.quantized = original, quantized
+        energies = [_rows(batch).square().mean(1, keepdim=True) for batch in quantized]
+        every = torch.cat(energies)
+        if not every.isfinite().all():
+            raise InvalidValueError(f"the inputs of {name} are not finite, so the source is damaged")
+        cap = (LOUDEST_TOKEN * every.median()).clamp(min=every.max() * 1e-9 + 1e-30)
+        total = every.minimum(cap).sum().clamp(min=1e-30)
+        self._token_weights = [(cap / energy).clamp(max=1) / total for energy in energies]
+        self.tokens = len(every)
+
+    @cached_property
+    def gram(self) -> Tensor:
+        columns = self.quantized[0].shape[-1]
+        gram, band = self._token_weights[0].new_zeros(columns, columns), max(columns // GRAM_BANDS, 192)
+        for inputs, weighted in zip(self.quantized, self._weighted(), strict=True):
+            rows = _rows(inputs)
+            for start in range(0, columns, band):  # It is symmetric, so one triangle is enough.
+                gram[start : start + band, start:].addmm_(
+                    weighted[:, start : start + band].T, rows[:, start:]
+                )
+        return gram.triu() + gram.triu(1).T
+
+    @cached_property
+    def rising(self) -> Tensor:
+        """The columns, from the least important to the most."""
+        return self.gram.diagonal().argsort(stable=True)
+
+    @cached_property
+    def damped(self) -> Tensor:
+        """H + λI, with its columns in `rising` order."""
+        damped = self.gram[self.rising][:, self.rising]
+        damped.diagonal().add_(LEAST_DAMPING + SAMPLING_DAMPING * len(damped) / self.tokens)
+        return damped
+
+    @cached_property
+    def factor(self) -> Tensor:
+        """The lower Cholesky factor of `damped`."""
+        while (attempt := torch.linalg.cholesky_ex(self.damped)).info:
+            self.damped.diagonal().mul_(1.01).add_(LEAST_DAMPING)  # Rounding has outweighed the damping.
+        factor: Tensor = attempt.L
+        return factor
+
+    def drift(self, weight: Tensor, outputs: Sequence[Tensor] | None) -> Tensor:
+        """W (X - Y)ᵀ Y. With the `outputs` X Wᵀ at hand, that is cheaper for a layer that narrows."""
+        if outputs is None or "_input_drift" in self.__dict__:
+            return weight @ self._input_drift
+        return self._against_inputs(map(_rows, outputs), len(weight)).sub_(weight @ self.gram)
+
+    @cached_property
+    def _input_drift(self) -> Tensor:
+        gaps = (_rows(x) - _rows(y) for x, y in zip(self.original, self.quantized, strict=True))
+        return self._against_inputs(gaps, len(self.gram))
+
+    def _against_inputs(self, batches: Iterator[Tensor], width: int) -> Tensor:
+        total = self.gram.new_zeros(width, len(self.gram))
+        for batch, inputs, weights in zip(batches, self.quantized, self._token_weights, strict=True):
+            total.addmm_((batch * weights).T, _rows(inputs))
+        return total
+
+    def _weighted(self) -> Iterator[Tensor]:
+        return (_rows(batch) * one for batch, one in zip(self.quantized, self._token_weights, strict=True))
+
+
+def _rows(batch: Tensor) -> Tensor:
+    return batch.flatten(0, -2).float()

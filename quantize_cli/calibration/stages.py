@@ -1,0 +1,17 @@
+"""The stages of calibration, as a progress bar names them."""
+
+from collections.abc import Callable
+
+Progress = Callable[[str, int, int], None]
+
+WRITE_TEXT = "write text"
+SENSITIVITY = "measure sensitivity"
+DISTILL = "distill"
+KL = "measure KL"
+TOKEN_STAGES = (WRITE_TEXT, SENSITIVITY, DISTILL, KL)
+"""These count tokens. Every other stage counts bytes."""
+SOLVE = "solve"
+
+
+def unreported(_stage: str, _done: int, _total: int) -> None:
+    """The progress of a caller that wants none."""
