@@ -12,6 +12,8 @@ SINGLE_FILE_NAME = "model.safetensors"
 INDEX_NAME = "model.safetensors.index.json"
 MANIFEST_NAME = "qz_manifest.json"
 """Marks a folder as written by qz. It is never a side file."""
+POLICY_NAME = "qz_policy.toml"
+"""What `--target-bits` chose. It describes one output, so another does not inherit it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,7 +50,7 @@ def staged_output(
     """
     check_output(target, source, overwrite=overwrite)
     real = real_path(target)
-    with system_failures(target), _parent_folders(real), _lock(real):
+    with system_failures(target), _parent_folders(real), _lock(real, _scratch(real, "lock")):
         for leftover in _leftovers(real):
             if holds_source(leftover, source):
                 raise OutputError(f"{leftover}: holds the source, but is a run's scratch folder; rename it")
@@ -69,6 +69,16 @@ def staged_output(
 
 
 @contextmanager
+def work_folder(target: Path) -> Iterator[Path]:
+    """The name of a hidden folder beside `target`, which is removed only if the block ends well."""
+    real = real_path(target)
+    folder = _scratch(real, "work", ".")  # Not among the leftovers, which the next run removes.
+    with system_failures(target), _parent_folders(real), _lock(real, _scratch(real, "work-lock", ".")):
+        yield folder
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
 def _afterwards(clean_up: Callable[[], None]) -> Iterator[None]:
     """Like `finally`, but it starts over if a signal cuts it short. If it fails, the next run does it."""
     try:
@@ -81,10 +91,10 @@ def _afterwards(clean_up: Callable[[], None]) -> Iterator[None]:
         raise
 
 
-def _scratch(target: Path, role: str) -> Path:
+def _scratch(target: Path, role: str, joint: str = "-") -> Path:
     # Cut short to fit a file name, and told from its neighbours by the checksum.
     checksum = zlib.crc32(os.fsencode(target.name))
-    return target.with_name(f".{target.name[:40]}{SCRATCH_MARK}{checksum:08x}-{role}")
+    return target.with_name(f".{target.name[:40]}{SCRATCH_MARK}{checksum:08x}{joint}{role}")
 
 
 def _leftovers(target: Path) -> list[Path]:
@@ -109,9 +119,8 @@ def _parent_folders(target: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _lock(target: Path) -> Iterator[None]:
+def _lock(target: Path, path: Path) -> Iterator[None]:
     """The kernel releases this lock when the process dies, so it is never stale."""
-    path = _scratch(target, "lock")
     for _ in range(LOCK_ATTEMPTS):
         with path.open("ab") as file, _afterwards(partial(_remove_lock, path, file)):
             if not _try_lock(file):

@@ -11,7 +11,7 @@ from pathlib import Path
 from quantize_cli.checkpoint.documents import file_size
 from quantize_cli.checkpoint.failures import system_failures
 from quantize_cli.checkpoint.limits import MAX_FILES
-from quantize_cli.checkpoint.model import CONFIG_NAME, MANIFEST_NAME, SINGLE_FILE_NAME, Model
+from quantize_cli.checkpoint.model import CONFIG_NAME, MANIFEST_NAME, POLICY_NAME, SINGLE_FILE_NAME, Model
 from quantize_cli.errors import CheckpointError
 
 ADAPTER_CONFIG_NAME = "adapter_config.json"
@@ -51,7 +51,7 @@ def sort_files(list_folder: Callable[[str], list[str]], used: Collection[str]) -
             path = folder + name
             if path in used or (name.startswith(".") and SCRATCH_MARK in name):
                 continue
-            if _is_foreign(path, name):
+            if _is_foreign(path, name) or (path == POLICY_NAME and MANIFEST_NAME in names):
                 left_out.append(path)
             elif not name.endswith("/"):
                 side_files.append(path)

@@ -1,5 +1,7 @@
 """Each command: one job, and the view of its result. A job is imported when it runs, and no sooner."""
 
+from typing import Any
+
 from quantize_cli.cli.outcomes import Outcome
 from quantize_cli.cli.progress import progress_bar
 from quantize_cli.planning.options import Options
@@ -33,15 +35,7 @@ def quantize(
     return Outcome(0, result, lambda: summary_lines(result), result.warnings)
 
 
-def validate(
-    output: str,
-    source: str | None,
-    max_abs_error: float | None,
-    min_sqnr: float | None,
-    report: str | None,
-    threads: int | None,
-    scheduler: str | None,
-) -> Outcome:
+def validate(output: str, source: str | None, report: str | None, **settings: Any) -> Outcome:
     from quantize_cli.cli.views.validate import validation_lines
     from quantize_cli.jobs.validation.validate import validate_checkpoint
 
@@ -50,15 +44,7 @@ def validate(
 
         check_report_path(report, output, source)
     with progress_bar() as progress:
-        result = validate_checkpoint(
-            output,
-            source=source,
-            max_abs_error=max_abs_error,
-            min_sqnr=min_sqnr,
-            threads=threads,
-            scheduler=scheduler,
-            progress=progress,
-        )
+        result = validate_checkpoint(output, source=source, progress=progress, **settings)
     if report is not None:
         write_report(result, report)
     return Outcome(

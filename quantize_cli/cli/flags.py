@@ -74,9 +74,26 @@ Ignore = Annotated[
 WantedSqnr = Annotated[
     float | None, _number("--min-sqnr", "DB", "Give each layer the fewest bits that reach this SQNR.")
 ]
-Method = Annotated[
-    str | None, _text("--method", "M", "search (the default) tries clipping ranges; minmax is faster.")
+TargetBits = Annotated[
+    float | None,
+    _number(
+        "--target-bits", "B", "Choose widths and groups for the least KL at this average, scales included."
+    ),
 ]
+Method = Annotated[
+    str | None,
+    _text(
+        "--method",
+        "M",
+        "search (the default) and minmax are fast. gptq and distill run the model, and stay closer to it.",
+    ),
+]
+_TEXTS = "plain text, or .jsonl with `text` or `messages`. Default: the model writes its own."
+CalibrationText = Annotated[str | None, _text("--text", "FILE", f"Calibrate on this: {_TEXTS}")]
+Samples = Annotated[
+    int | None, _number("--samples", "N", "Calibrate on N windows of 512 tokens. Default: 64.")
+]
+Device = Annotated[str | None, _text("--device", "D", "Run the model on cpu (the default), cuda or cuda:N.")]
 
 Runtime = Annotated[
     str | None, _text("--runtime", "R", "Who must load the result: transformers (the default), vllm or qz.")
@@ -93,6 +110,10 @@ MaxAbsError = Annotated[
     float | None, _number("--max-abs-error", "X", "Fail if any weight is further than X from its original.")
 ]
 RequiredSqnr = Annotated[float | None, _number("--min-sqnr", "DB", "Fail if any tensor's SQNR is below DB.")]
+Load = Annotated[bool, Option("--load", help="Also load it in transformers, and check its keys and weights.")]
+Kl = Annotated[bool, Option("--kl", help="Also run it beside the original: KL, top tokens and perplexity.")]
+MaxKl = Annotated[float | None, _number("--max-kl", "X", "Fail if the mean KL per token is above X.")]
+TrialText = Annotated[str | None, _text("--text", "FILE", f"Measure KL on this: {_TEXTS}")]
 Report = Annotated[str | None, _text("--report", "FILE.html", "Also write a self-contained HTML report.")]
 
 Threads = Annotated[

@@ -73,6 +73,7 @@ def qz(
         "qz quantize model/ -o model-fp8 --scheme FP8_DYNAMIC --runtime vllm --tp 2",
         "qz quantize model/ --policy policy.toml --ignore '*.down_proj' --dry-run",
         "qz quantize model/ --min-sqnr 25",
+        "qz quantize model/ --method gptq --target-bits 4.25",
     )
 )
 def quantize(
@@ -92,7 +93,11 @@ def quantize(
     policy: flags.Policy = None,
     ignore: flags.Ignore = None,
     min_sqnr: flags.WantedSqnr = None,
+    target_bits: flags.TargetBits = None,
     method: flags.Method = None,
+    text: flags.CalibrationText = None,
+    samples: flags.Samples = None,
+    device: flags.Device = None,
     runtime: flags.Runtime = None,
     tp: flags.TensorParallel = None,
     strict: flags.Strict = False,
@@ -116,7 +121,11 @@ def quantize(
         policy=policy,
         ignore=tuple(ignore or ()),
         min_sqnr=min_sqnr,
+        target_bits=target_bits,
         method=method,
+        text=text,
+        samples=samples,
+        device=device,
         runtime=runtime,
         tp=tp,
         strict=strict or None,
@@ -131,6 +140,7 @@ def quantize(
     epilog=_examples(
         "qz validate out/",
         "qz validate out/ --min-sqnr 18 --report report.html",
+        "qz validate out/ --max-kl 0.1",
         "qz validate their-model-w4a16/ --source hf://org/their-model --json",
     )
 )
@@ -139,6 +149,11 @@ def validate(
     source: flags.Original = None,
     max_abs_error: flags.MaxAbsError = None,
     min_sqnr: flags.RequiredSqnr = None,
+    load: flags.Load = False,
+    kl: flags.Kl = False,
+    max_kl: flags.MaxKl = None,
+    text: flags.TrialText = None,
+    device: flags.Device = None,
     report: flags.Report = None,
     threads: flags.Threads = None,
     scheduler: flags.Scheduler = None,
@@ -149,7 +164,21 @@ def validate(
     It is read as a loader would read it, and each weight is rebuilt and compared with its original.
     A fault or a missed threshold gives exit status 1.
     """
-    job = partial(commands.validate, output, source, max_abs_error, min_sqnr, report, threads, scheduler)
+    job = partial(
+        commands.validate,
+        output,
+        source,
+        report,
+        max_abs_error=max_abs_error,
+        min_sqnr=min_sqnr,
+        load=load,
+        kl=kl,
+        max_kl=max_kl,
+        text=text,
+        device=device,
+        threads=threads,
+        scheduler=scheduler,
+    )
     return Request(job, json)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
+from quantize_cli.calibration.stages import TOKEN_STAGES
 from quantize_cli.cli.text import is_terminal
 from quantize_cli.jobs.progress import Progress
 from quantize_cli.wording import escaped
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from rich.progress import TaskID
 
 REDRAW_SECONDS = 0.1
+ESTIMATE_SECONDS = 600
+"""Long enough to span several steps of calibration, one of which can take a minute."""
 
 
 @contextmanager
@@ -35,15 +38,17 @@ class _Bar:
         from rich import progress
         from rich.console import Console
 
+        self.byte_columns = (progress.DownloadColumn(), progress.TransferSpeedColumn())
+        self.token_columns = (progress.MofNCompleteColumn(), progress.TextColumn("tokens"))
         self.display = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(bar_width=24),
-            progress.DownloadColumn(),
-            progress.TransferSpeedColumn(),
+            *self.byte_columns,
             progress.TimeRemainingColumn(compact=True),
             progress.TextColumn("left"),
             console=Console(stderr=True),
             auto_refresh=False,
+            speed_estimate_period=ESTIMATE_SECONDS,
             transient=True,
             redirect_stdout=False,
         )
@@ -63,5 +68,7 @@ class _Bar:
         if self.task is not None:
             self.display.update(self.task, visible=False)
         self.stage = (stage, total)
+        amounts = self.token_columns if stage in TOKEN_STAGES else self.byte_columns
+        self.display.columns = (*self.display.columns[:2], *amounts, *self.display.columns[4:])
         self.task = self.display.add_task(escaped(stage), completed=done, total=total)
         self.display.start()

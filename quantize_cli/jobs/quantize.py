@@ -1,11 +1,14 @@
 """Plan a checkpoint's quantization, and carry the plan out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from quantize_cli.calibration.extra import require_extra
 from quantize_cli.checkpoint.documents import write_json
 from quantize_cli.checkpoint.failures import system_failures
 from quantize_cli.checkpoint.layout import Layout, create_shards, lay_out
@@ -13,24 +16,29 @@ from quantize_cli.checkpoint.model import CONFIG_NAME, Model
 from quantize_cli.checkpoint.opening import open_model
 from quantize_cli.checkpoint.publishing import check_output, staged_output
 from quantize_cli.checkpoint.side_files import copy_side_files
-from quantize_cli.checkpoint.tensors import Shape, byte_size
+from quantize_cli.checkpoint.tensors import Shape, TensorInfo, byte_size
 from quantize_cli.compressed.declaration import find_settings
 from quantize_cli.compressed.encodings import Encoding, stored_suffixes
 from quantize_cli.compressed.weights import Weight
 from quantize_cli.errors import require_type
+from quantize_cli.jobs.checksums import Receipt
+from quantize_cli.jobs.fetching import Input
 from quantize_cli.jobs.manifest import write_manifest
 from quantize_cli.jobs.model_card import write_model_card
 from quantize_cli.jobs.progress import Progress
 from quantize_cli.jobs.readers import matrices_of
 from quantize_cli.jobs.results import ErrorFigures, PlannedTensor, QuantizeResult
 from quantize_cli.jobs.runners import Runner, open_runner
-from quantize_cli.jobs.writing import measure_sqnr, write_weights
+from quantize_cli.jobs.writing import find_global_scales, measure_sqnr, write_weights
 from quantize_cli.numerics.deviation import Deviation
 from quantize_cli.numerics.schemes import Method, Scheme
 from quantize_cli.planning.options import Options
 from quantize_cli.planning.plan import Decision, Plan
 from quantize_cli.planning.planner import make_plan
 from quantize_cli.planning.policy import Policy, load_policy
+
+if TYPE_CHECKING:
+    from quantize_cli.jobs.calibrating import Calibrating
 
 
 def plan_checkpoint(
@@ -40,13 +48,14 @@ def plan_checkpoint(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> QuantizeResult:
-    """What `quantize_checkpoint` would write. It reads no weights, unless `min_sqnr` is set."""
+    """What `quantize_checkpoint` would write. It reads weights only under `min_sqnr` or `target_bits`."""
     with system_failures(), open_runner(threads, None, progress) as runner:
         policy = _policy(options)
-        job = _Job(open_model(source, download=False), runner, progress)
-        plan = job.plan(policy)
-        layout = job.lay_out(plan)
-        return job.result(plan, None, layout.size, len(layout.shards), [None] * len(plan.decisions))
+        job = _Job(Input(open_model(source, download=False), progress), policy, runner)
+        with job.calibration(None, threads):
+            plan = job.plan()
+            layout = job.lay_out(plan)
+            return job.result(plan, None, layout.size, len(layout.shards), [None] * len(plan.decisions))
 
 
 def quantize_checkpoint(
@@ -64,56 +73,81 @@ def quantize_checkpoint(
     policy = _policy(options)
     with system_failures(), open_runner(threads, scheduler, progress) as runner:
         # Every refusal that headers can give comes before a download.
-        job = _Job(open_model(source, download=False), runner, progress)
+        job = _Job(Input(open_model(source, download=False), progress), policy, runner)
         check_output(target, job.model, overwrite=overwrite)
         if str((find_settings(job.model.config) or {}).get("quant_method")).lower().startswith("compressed"):
-            job.fetch_weights()  # The shapes of packed weights are stored as data.
-        plan = job.plan(policy)
-        layout = job.lay_out(plan)
-        size, shards = layout.size, len(layout.shards)
-        job.fetch_weights()
-        with staged_output(target, job.model, overwrite=overwrite, needed_bytes=size) as folder:
-            copy_side_files(job.model, folder)
-            write_json(folder / CONFIG_NAME, plan.config)
-            write_model_card(folder, job.model, plan)
-            places = create_shards(layout, folder)
-            del layout  # With very many tensors, the headers are a large share of peak memory.
-            tasks = [(decision.source, decision.encoding) for decision in plan.decisions]
-            receipts = write_weights(
-                runner, "quantize", tasks, places, plan.method, plan.shared_global_scales
-            )
-            write_manifest(folder, target, job.model, plan, receipts)
-            return job.result(plan, str(target), size, shards, [receipt.deviation for receipt in receipts])
+            job.source.fetch_weights()  # The shapes of packed weights are stored as data.
+        with job.calibration(target, threads):
+            return job.carry_out(job.plan(), target, overwrite)
 
 
 def _policy(options: Options | None) -> Policy:
     options = Options() if options is None else options
     require_type("options", options, Options)
-    return load_policy(options)
+    policy = load_policy(options)
+    if policy.runs_model_for:
+        require_extra(policy.runs_model_for)
+    return policy
 
 
 @dataclass
 class _Job:
-    model: Model
+    source: Input
+    policy: Policy
     runner: Runner
-    progress: Progress | None
-    has_weights: bool = False
+    calibrating: "Calibrating | None" = None
 
-    def fetch_weights(self) -> None:
-        if self.model.hub_name and not self.has_weights:
-            self.model = open_model(self.model.location, progress=self.progress)
-        self.has_weights = True
+    @property
+    def model(self) -> Model:
+        return self.source.model
 
-    def plan(self, policy: Policy) -> Plan:
-        plan = make_plan(self.model, policy, self._measure)
+    @contextmanager
+    def calibration(self, target: Path | None, threads: int | None) -> Iterator[None]:
+        if not self.policy.runs_model_for:
+            yield
+            return
+        from quantize_cli.jobs.calibrating import open_calibration
+
+        with open_calibration(self.source, self.policy, target, self.runner, threads) as self.calibrating:
+            yield
+
+    def plan(self) -> Plan:
+        estimate = self.calibrating.estimate if self.calibrating else None
+        plan = make_plan(self.model, self.policy, self._measure, estimate)
         for decision in plan.decisions:
             if decision.encoding:
                 matrices_of(decision.source, decision.encoding.scheme.block)
         return plan
 
     def _measure(self, trials: Sequence[tuple[Weight, Scheme]], method: Method) -> list[float]:
-        self.fetch_weights()
+        self.source.fetch_weights()
         return measure_sqnr(self.runner, trials, method)
+
+    def carry_out(self, plan: Plan, target: Path, overwrite: bool) -> QuantizeResult:
+        layout = self.lay_out(plan)
+        size, shards = layout.size, len(layout.shards)
+        model = self.source.fetch_weights()
+        # Solved weights wait on disk until the last is done.
+        needed_bytes = 2 * size if self.policy.is_calibrated else size
+        with staged_output(target, model, overwrite=overwrite, needed_bytes=needed_bytes) as folder:
+            copy_side_files(model, folder)
+            write_json(folder / CONFIG_NAME, plan.config)
+            write_model_card(folder, model, plan)
+            places = create_shards(layout, folder)
+            del layout  # With very many tensors, the headers are a large share of peak memory.
+            receipts = self._write(plan, folder, places)
+            recorded = self.calibrating.recorded(plan) if self.calibrating else plan
+            write_manifest(folder, target, model, recorded, receipts)
+            return self.result(plan, str(target), size, shards, [receipt.deviation for receipt in receipts])
+
+    def _write(self, plan: Plan, folder: Path, places: dict[str, TensorInfo]) -> list[Receipt]:
+        tasks = [(decision.source, decision.encoding) for decision in plan.decisions]
+        global_scales = find_global_scales(self.runner, tasks, plan.shared_global_scales)
+        solved = self.calibrating.write(plan, folder, places, global_scales) if self.calibrating else {}
+        tasks = [task for task in tasks if task[0].name not in solved]
+        method = self.policy.method_without_data
+        others = iter(write_weights(self.runner, "quantize", tasks, places, method, global_scales))
+        return [solved.get(decision.source.name) or next(others) for decision in plan.decisions]
 
     def lay_out(self, plan: Plan) -> Layout:
         groups = (decision.outputs.values() for decision in plan.decisions)
@@ -130,11 +164,12 @@ class _Job:
             if tensor.scheme
         ]
         measured = [deviation for deviation in deviations if deviation]
+        calibration, cautions = self.calibrating.summary() if self.calibrating else (None, ())
         return QuantizeResult(
             source=self.model.location,
             output=output,
             method=plan.method,
-            read_weights=self.has_weights,
+            read_weights=self.source.has_weights,
             source_bytes=self.model.size,
             output_bytes=size,
             shards=shards,
@@ -145,8 +180,9 @@ class _Job:
             error=ErrorFigures.of(Deviation.total(measured)) if measured else None,
             verdicts=plan.verdicts,
             left_out=self.model.left_out,
-            warnings=tuple(dict.fromkeys(self.model.warnings + plan.warnings)),
+            warnings=tuple(dict.fromkeys(self.model.warnings + plan.warnings + cautions)),
             tensors=tensors,
+            calibration=calibration,
         )
 
 

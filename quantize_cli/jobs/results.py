@@ -43,6 +43,20 @@ class PlannedTensor:
 
 
 @dataclass(frozen=True, slots=True)
+class Calibration:
+    text: str | None
+    """The user's file. None for text that the model wrote."""
+    samples: int
+    tokens: int
+    device: str
+    dtype: str
+    resumed_blocks: int
+    """The transformer blocks that an interrupted run had already finished."""
+    uncalibrated: tuple[str, ...]
+    """Quantized weights that the text never reached, such as rare experts. They got `search`."""
+
+
+@dataclass(frozen=True, slots=True)
 class QuantizeResult:
     source: str
     output: str | None
@@ -64,6 +78,8 @@ class QuantizeResult:
     left_out: tuple[str, ...]
     warnings: tuple[str, ...]
     tensors: tuple[PlannedTensor, ...]
+    calibration: Calibration | None = None
+    """None unless the model was run on text."""
 
 
 @dataclass(frozen=True, slots=True)

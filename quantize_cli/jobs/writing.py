@@ -1,6 +1,6 @@
 """Turn decisions into steps, run them, and gather what each weight gave."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from quantize_cli.checkpoint.tensors import TensorInfo
@@ -28,10 +28,9 @@ def write_weights(
     tasks: Sequence[Task],
     places: dict[str, TensorInfo],
     method: Method = "minmax",
-    shared_global_scales: Iterable[Sequence[str]] = (),
+    global_scales: Mapping[str, float] | None = None,
 ) -> list[Receipt]:
     """Fill the tensors at `places`, which is emptied so that their records do not outlive the work."""
-    global_scales = _global_scales(runner, tasks, shared_global_scales)
 
     def steps(weight: Weight, encoding: Encoding | None) -> Sequence[Step[Any]]:
         if encoding is None:
@@ -39,7 +38,7 @@ def write_weights(
             return [CopyPiece(weight, target, *span) for span in spans(target.size, PIECE_BYTES)]
         suffixes = stored_suffixes(weight.shape, encoding)
         targets = tuple([places.pop(weight.name + spec.name) for spec in suffixes.values()])
-        global_scale = global_scales.get(weight.name, 1.0)
+        global_scale = (global_scales or {}).get(weight.name, 1.0)
         return [
             EncodeBand(weight, encoding, *span, method, global_scale, targets)
             for span in band_spans(weight, encoding)
@@ -59,7 +58,7 @@ def write_weights(
 def measure_sqnr(runner: Runner, trials: Sequence[tuple[Weight, Scheme]], method: Method) -> list[float]:
     """The SQNR, in dB, that each weight would have under the scheme beside it."""
     tasks = [(weight, Encoding(scheme, Format.QZ, weight.dtype)) for weight, scheme in trials]
-    global_scales = _global_scales(runner, tasks, ())
+    global_scales = find_global_scales(runner, tasks, ())
     groups = (
         [
             EncodeBand(weight, encoding, *span, method, global_scales.get(weight.name, 1.0), ())
@@ -71,7 +70,9 @@ def measure_sqnr(runner: Runner, trials: Sequence[tuple[Weight, Scheme]], method
     return [_total_deviation(bands).sqnr_db for bands in results]
 
 
-def _global_scales(runner: Runner, tasks: Sequence[Task], fused: Iterable[Sequence[str]]) -> dict[str, float]:
+def find_global_scales(
+    runner: Runner, tasks: Sequence[Task], fused: Iterable[Sequence[str]]
+) -> dict[str, float]:
     """A pass of its own, since the weights that share a global scale may lie in different shards."""
     wanted = [
         (weight, encoding) for weight, encoding in tasks if encoding and encoding.scheme.has_global_scale
@@ -90,13 +91,17 @@ def _copy_receipt(digests: Sequence[bytes]) -> Receipt:
     return Receipt(shared((PIECE_BYTES, PIECE_BYTES)), joined_digest(digests) * 2, None)
 
 
-def _encoding_receipt(weight: Weight, encoding: Encoding, bands: Sequence[Receipt]) -> Receipt:
-    deviation = _total_deviation(bands)
+def refuse_overflow(weight: Weight, encoding: Encoding, deviation: Deviation) -> None:
     if deviation.peak + deviation.max_abs_error > DENSE_ELEMENTS[encoding.dtype].largest:
         raise InvalidValueError(
             f"{weight.name} holds values up to {deviation.peak:g}, which could overflow {encoding.dtype} "
             "once they are rounded and rebuilt; keep it with --ignore"
         )
+
+
+def _encoding_receipt(weight: Weight, encoding: Encoding, bands: Sequence[Receipt]) -> Receipt:
+    deviation = _total_deviation(bands)
+    refuse_overflow(weight, encoding, deviation)
     # A tensor such as the shape is written by the first band alone.
     digests = [
         joined_digest([band.digest(index) for band in bands if band.piece_bytes[index]])

@@ -24,7 +24,7 @@ class Team:
 
     layers: list[Layer]
     candidates: tuple[Choice, ...]
-    """Narrowest first. There are several only under `min-sqnr`."""
+    """Narrowest first. There are several only under `min-sqnr` and `target-bits`."""
     adapts: bool
 
 
@@ -41,6 +41,9 @@ def form_teams(rules: Mapping[Layer, Rule], fitter: Fitter) -> tuple[dict[Layer,
     def candidates(kinds: tuple[Kind, ...], rule: Rule) -> tuple[Choice, ...]:
         fitted = [fitter.fit(kinds, request, rule.name) for request in rule.requests]
         loadable = tuple(choice for choice in fitted if _loads(kinds, choice, fitter))
+        if policy.target_bits is not None:
+            # A fallback only repeats another candidate, unless the user's own group does not fit.
+            loadable = tuple(choice for choice in loadable if not choice.is_fallback) or loadable
         return loadable or (fitted[-1],)
 
     choices: dict[Layer, Choice] = {}
@@ -76,7 +79,7 @@ def adapt_widths(
             for layer in team.layers
             if choice.encoding
         ]
-        figures = iter(measure(batch, fitter.policy.method))
+        figures = iter(measure(batch, fitter.policy.method_without_data))
         attempt, waiting = attempt + 1, []
         for team, choice in tried:
             worst = min([next(figures) for _ in team.layers])

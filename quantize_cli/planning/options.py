@@ -27,3 +27,7 @@ class Options:
     strict: bool | None = None
     max_shard_size: int | str | None = None
     """Bytes, or a size such as `500MB`."""
+    target_bits: float | None = None
+    text: Path | str | None = None
+    samples: int | None = None
+    device: str | None = None

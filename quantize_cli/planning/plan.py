@@ -7,7 +7,6 @@ from typing import Any, Literal
 from quantize_cli.checkpoint.tensors import TensorSpec
 from quantize_cli.compressed.encodings import Encoding, Part, stored_tensors
 from quantize_cli.compressed.weights import Weight
-from quantize_cli.numerics.schemes import Method
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +42,11 @@ class Plan:
     """Sets of weights, by name, that a runtime fuses and so must share one global scale."""
     config: Mapping[str, Any]
     """The output's whole `config.json`."""
-    method: Method
+    method: str
     max_shard_size: int
     options: Mapping[str, Any]
     """The settings in force, policy rules included, as plain JSON values without a path."""
     verdicts: tuple[Verdict, ...]
     warnings: tuple[str, ...]
+    chosen_policy: Mapping[str, Any] | None = None
+    """Under `target-bits`, the tables of a policy file that makes the same decisions."""

@@ -10,7 +10,9 @@ from quantize_cli.compressed.groups import MICROSCALED_FORMATS
 from quantize_cli.errors import PlanRefusedError, PolicyError
 from quantize_cli.planning import notices
 from quantize_cli.planning.assignment import assign_rules
+from quantize_cli.planning.budget import Estimate, spend_bits, unspent
 from quantize_cli.planning.choosing import Measure, Team, adapt_widths, form_teams
+from quantize_cli.planning.chosen_policy import chosen_policy
 from quantize_cli.planning.fitting import Fitter, to_own_layout
 from quantize_cli.planning.layers import Layer, Outline, fused_sets, outline_model
 from quantize_cli.planning.model_config import TORCH_NAMES, model_dtype, output_config
@@ -24,8 +26,8 @@ from quantize_cli.planning.verdicts import judge
 __all__ = ["Measure", "make_plan"]
 
 
-def make_plan(model: Model, policy: Policy, measure: Measure) -> Plan:
-    """`measure` is called only under `min-sqnr`, and only once the headers give no reason to refuse."""
+def make_plan(model: Model, policy: Policy, measure: Measure, estimate: Estimate | None = None) -> Plan:
+    """`min-sqnr` calls `measure` and `target-bits` `estimate`, once the headers give no reason to refuse."""
     stored = read_checkpoint(model)
     outline = outline_model(stored.weights, model.config)
     warnings = [*policy.warnings, *stored.warnings]
@@ -38,6 +40,10 @@ def make_plan(model: Model, policy: Policy, measure: Measure) -> Plan:
     if policy.min_sqnr is not None:
         _refuse(_unmeasurable(draft, policy, problems), bad_rules)
         draft = Draft(outline, {**draft.choices, **adapt_widths(teams, fitter, measure, warnings)})
+    if policy.target_bits is not None and estimate is not None:
+        _refuse(_unmeasurable(draft, policy, problems), bad_rules)
+        draft = Draft(outline, {**draft.choices, **spend_bits(teams, policy.target_bits, estimate)})
+        warnings += unspent(draft.choices, policy.target_bits)
     if policy.runtime == "qz":
         draft = _without_misreads(draft)
     verdicts = _review(draft, policy, problems, warnings)
@@ -56,6 +62,7 @@ def make_plan(model: Model, policy: Policy, measure: Measure) -> Plan:
         options=policy.record,
         verdicts=verdicts,
         warnings=tuple(warnings),
+        chosen_policy=None if policy.target_bits is None else chosen_policy(draft, policy, rules),
     )
 
 

@@ -12,6 +12,7 @@ from quantize_cli.planning.patterns import Pattern
 from quantize_cli.planning.policy_file import Table, read_policy_file
 from quantize_cli.planning.requests import Request, requests_for
 from quantize_cli.planning.settings import (
+    CALIBRATED_METHODS,
     DEFAULT,
     FILE,
     FLAG,
@@ -31,6 +32,10 @@ DEFAULTS = {
     "strict": False,
     "max-shard-size": 5_000_000_000,
 }
+DEFAULT_SAMPLES = 64
+SENSITIVITY_SAMPLES = 16
+"""`target-bits` reads no more: it needs a few sums for each layer, which settle on little text."""
+_FOR_RUNNING = ("text", "samples", "device")
 _DECIDERS = {DEFAULT: "default", FILE: "policy"}
 
 
@@ -40,7 +45,7 @@ class Rule:
     """How a plan credits it: `default`, a flag, `policy`, or `rule 2`."""
     patterns: tuple[Pattern, ...]
     requests: tuple[Request, ...]
-    """None keeps its layers dense. Several are the widths to try, narrowest first."""
+    """None keeps its layers dense. Several are the schemes to choose from, narrowest first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +53,7 @@ class Policy:
     rules: tuple[Rule, ...]
     """The first that matches wins."""
     otherwise: Rule
-    method: Method
+    method: str
     runtime: str
     tp: int | None
     strict: bool
@@ -57,6 +62,25 @@ class Policy:
     record: Mapping[str, Any]
     """The settings in force, as plain JSON values."""
     warnings: tuple[str, ...]
+    target_bits: float | None = None
+    text: Path | None = None
+    samples: int = DEFAULT_SAMPLES
+    device: str = "cpu"
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.method in CALIBRATED_METHODS
+
+    @property
+    def method_without_data(self) -> Method:
+        return "minmax" if self.method == "minmax" else "search"
+
+    @property
+    def runs_model_for(self) -> str | None:
+        """The option that makes the job run the model, if there is one."""
+        if self.is_calibrated:
+            return f"--method {self.method}"
+        return None if self.target_bits is None else "--target-bits"
 
     @property
     def loaders(self) -> tuple[str, ...]:
@@ -75,11 +99,12 @@ def load_policy(options: Options) -> Policy:
     flags = read_settings(_given(options), TOP_KEYS, _flag, FLAG, problems)
     defaults = {key: Setting(value, "the default", DEFAULT) for key, value in DEFAULTS.items()}
     settings = override(override(defaults, from_file), flags)
+    _check_running(settings, problems)
     values = {key: settings[key].value for key in TOP_KEYS if key in settings}
     if "tp" in values and values["runtime"] == "qz":
         problems.append(f"{settings['tp'].place} is for vLLM, so it conflicts with runtime qz; drop one")
 
-    chooser = settings.get("min-sqnr") or settings["scheme"]
+    chooser = settings.get("min-sqnr") or settings.get("target-bits") or settings["scheme"]
     otherwise = Rule(_decider(chooser), (), requests_for(settings, values["runtime"], problems))
     ignore = settings.get("ignore")
     rules = [Rule(_decider(ignore), _patterns(ignore, problems), ())] if ignore else []
@@ -104,7 +129,40 @@ def load_policy(options: Options) -> Policy:
         max_shard_size=values["max-shard-size"],
         record=_record(settings) | ({"rules": records} if records else {}),
         warnings=_warnings(from_file, flags),
+        target_bits=values.get("target-bits"),
+        text=_text_path(settings.get("text"), options),
+        samples=values.get(
+            "samples", DEFAULT_SAMPLES if values["method"] in CALIBRATED_METHODS else SENSITIVITY_SAMPLES
+        ),
+        device=values.get("device", "cpu"),
     )
+
+
+def _check_running(settings: Settings, problems: list[str]) -> None:
+    """Drops the settings for running the model if it will not be run, and refuses those that expect it."""
+    method = settings["method"]
+    if method.value in CALIBRATED_METHODS and "min-sqnr" in settings:
+        problems.append(
+            f"{method.place} and {settings['min-sqnr'].place} conflict: {method.value} gives up SQNR for a "
+            "closer output; use --target-bits"
+        )
+    if method.value in CALIBRATED_METHODS or "target-bits" in settings:
+        return
+    # A flag may turn off the calibration that a policy file asks for.
+    decisive = max(settings[key].rank for key in ("method", "scheme", "min-sqnr") if key in settings)
+    for key in _FOR_RUNNING:
+        if (setting := settings.pop(key, None)) and setting.rank >= decisive:
+            problems.append(
+                f"{setting.place} has no effect under method {method.value}; "
+                "add --method gptq, --method distill or --target-bits"
+            )
+
+
+def _text_path(setting: Setting | None, options: Options) -> Path | None:
+    """A path in a policy file starts from that file's folder."""
+    if setting is None:
+        return None
+    return Path(Path(options.policy or "").parent if setting.rank == FILE else "", setting.value)
 
 
 def _given(options: Options) -> dict[str, object]:
@@ -134,7 +192,7 @@ def _patterns(setting: Setting | None, problems: list[str]) -> tuple[Pattern, ..
 
 def _record(settings: Settings) -> dict[str, Any]:
     """In a fixed order, so that the order of a file's keys changes no output."""
-    values = {key.replace("-", "_"): settings[key].value for key in sorted(settings)}
+    values = {key.replace("-", "_"): settings[key].value for key in sorted(settings) if key != "text"}
     return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
 
 

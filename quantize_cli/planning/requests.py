@@ -10,6 +10,7 @@ from quantize_cli.planning.presets import KEEP, PRESETS, Preset
 from quantize_cli.planning.settings import BLOCK_KEYS, RULE, STORAGE_KEYS, Setting, Settings
 
 STANDARD_WIDTHS = range(2, 9)
+CANDIDATE_GROUPS = (256, 128, 64, 32)
 ADD_RUNTIME = "add --runtime qz, whose output only qz reads"
 
 
@@ -24,7 +25,9 @@ class Request:
 
 
 def requests_for(settings: Settings, runtime: str, problems: list[str]) -> tuple[Request, ...]:
-    """None to keep a layer dense, one for a scheme, and one for each width under `min-sqnr`."""
+    """None to keep a layer dense, one for a scheme, and several under `min-sqnr` or `target-bits`."""
+    if "target-bits" in settings:
+        return _candidates(settings["target-bits"], settings, problems)
     if "min-sqnr" in settings:
         chooser = settings["min-sqnr"]
         names = [f"int{bits}" for bits in (range(2, 17) if runtime == "qz" else STANDARD_WIDTHS)]
@@ -42,6 +45,29 @@ def requests_for(settings: Settings, runtime: str, problems: list[str]) -> tuple
     if runtime != "qz":
         problems += _beyond_standard(requests[-1].scheme, chooser, settings)
     return requests
+
+
+def _candidates(chooser: Setting, settings: Settings, problems: list[str]) -> tuple[Request, ...]:
+    """Every standard width, with each group and symmetry that the settings leave open."""
+    stated, axis = _stated_block(settings), settings.get("axis")
+    rival = axis if axis and axis.value else None
+    if stated and stated.granularity not in ("group", "channel"):
+        rival = next(settings[key] for key in BLOCK_KEYS if key in settings)
+    if rival:
+        problems.append(
+            f"{chooser.place} chooses among groups within rows, so it conflicts with {rival.place}"
+        )
+        return ()
+    blocks: list[dict[str, object]] = [{"granularity": "channel"}, *({"group": n} for n in CANDIDATE_GROUPS)]
+    variants = (
+        {key: Setting(value, chooser.place, chooser.rank) for key, value in (block | symmetry).items()}
+        for block in ([{}] if stated else blocks)
+        for symmetry in ([{}] if "asymmetric" in settings else [{"asymmetric": False}, {"asymmetric": True}])
+    )
+    tables = [settings | variant for variant in variants]
+    return tuple(
+        _request(f"int{bits}", chooser, table, problems) for bits in STANDARD_WIDTHS for table in tables
+    )
 
 
 def _request(name: str, chooser: Setting, settings: Settings, problems: list[str]) -> Request:

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Integral, Real
@@ -11,6 +12,8 @@ from quantize_cli.errors import InputError, InvalidBitsError, PolicyError
 from quantize_cli.numerics.schemes import METHODS
 from quantize_cli.planning.presets import KEEP, PRESETS
 
+CALIBRATED_METHODS = ("gptq", "distill")
+MOST_SAMPLES = 16_384
 RUNTIMES = ("transformers", "vllm", "qz")
 LARGEST_COUNT = 2**40
 BYTE_UNITS = {"": 1, "b": 1} | {
@@ -97,6 +100,25 @@ def _decibels(value: object) -> float:
     return float(value)
 
 
+def _bits(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 2 <= value <= 16:  # type: ignore[operator]
+        raise PolicyError(f"{shown(value)} is not a number of bits from 2 to 16")
+    return float(value)
+
+
+def _path(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
+        raise PolicyError(f"{shown(value)} is not the path of a file")
+    return str(os.fspath(value))
+
+
+def read_device(value: object) -> str:
+    name = str(value).strip().lower()
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name):
+        raise PolicyError(f"{shown(value)} is not cpu, cuda or cuda:N")
+    return name
+
+
 def _byte_count(value: object) -> int:
     size = re.fullmatch(r"\s*([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*([a-z]*)\s*", str(value).lower())
     count = round(float(size[1]) * BYTE_UNITS.get(size[2], 0)) if size else 0
@@ -129,7 +151,11 @@ TOP_KEYS: Readers = {
     **STORAGE_KEYS,
     "ignore": _patterns,
     "min-sqnr": _decibels,
-    "method": _word(METHODS),
+    "target-bits": _bits,
+    "method": _word((*METHODS, *CALIBRATED_METHODS)),
+    "text": _path,
+    "samples": _whole_number(1, MOST_SAMPLES),
+    "device": read_device,
     "runtime": _word(RUNTIMES),
     "tp": _whole_number(1, 1024),
     "strict": _switch,
@@ -137,7 +163,7 @@ TOP_KEYS: Readers = {
 }
 
 BLOCK_KEYS = ("group", "block", "flat", "granularity")
-RIVALS = (BLOCK_KEYS, ("scheme", "min-sqnr"))
+RIVALS = (BLOCK_KEYS, ("scheme", "min-sqnr", "target-bits"))
 """Keys that count as one setting: a table holds one of them, and that one overrides them all."""
 
 

@@ -8,7 +8,7 @@ from quantize_cli.cli.text import size
 from quantize_cli.cli.views import figures
 from quantize_cli.cli.views.layout import Entry, entries, heading, table
 from quantize_cli.cli.views.repeats import fold
-from quantize_cli.jobs.results import PlannedTensor, QuantizeResult
+from quantize_cli.jobs.results import Calibration, PlannedTensor, QuantizeResult
 from quantize_cli.wording import counted, name_some
 
 SCREEN_LINES = 23
@@ -54,7 +54,12 @@ def plan_lines(result: QuantizeResult) -> Iterator[str]:
         ("Tensor", ">Count", ">Bits", ">Size", "Scheme", "Decided by", "Reason"), rows, foldable=3
     )
     yield ""
-    basis = "This plan read the weights, to measure SQNR." if result.read_weights else "No weights were read."
+    measured = "sensitivity" if result.calibration else "SQNR"
+    basis = (
+        f"This plan read the weights, to measure {measured}."
+        if result.read_weights
+        else "No weights were read."
+    )
     yield from heading(f"Dry run: nothing was written. {basis}")
     exact = Entry("Exact size", [f"{result.output_bytes:,} bytes of weight files"])
     yield from entries([*_totals(result), exact, *_outcome(result)])
@@ -106,6 +111,7 @@ def _shortened(tallies: dict[str, _Tally], most: int) -> list[str]:
 def _outcome(result: QuantizeResult) -> list[Entry]:
     return [
         Entry("Activations", [_activations(result.tensors)]),
+        Entry("Calibration", [_calibration(result.method, result.calibration)] if result.calibration else []),
         Entry("Left out", [name_some(result.left_out)] if result.left_out else []),
         Entry("Error", _errors(result)),
         *(
@@ -113,6 +119,12 @@ def _outcome(result: QuantizeResult) -> list[Entry]:
             for verdict in result.verdicts
         ),
     ]
+
+
+def _calibration(method: str, calibration: Calibration) -> str:
+    text = calibration.text or "its own text"
+    resumed = f", resumed after {counted(count, 'block')}" if (count := calibration.resumed_blocks) else ""
+    return f"{method}; ran {calibration.tokens:,} tokens of {text} on {calibration.device}{resumed}"
 
 
 def _activations(tensors: Iterable[PlannedTensor]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from quantize_cli.cli.views import figures
 from quantize_cli.cli.views.layout import Entry, entries, heading, paragraph, table
-from quantize_cli.jobs.validation.results import ValidateResult
+from quantize_cli.jobs.validation.results import Fidelity, ValidateResult
 from quantize_cli.wording import counted
 
 MOST_TENSORS = 10
@@ -23,12 +23,20 @@ def validation_lines(result: ValidateResult, report: str | None) -> Iterator[str
             ),
             Entry("compared with", [result.source] if result.source else []),
             Entry("overall error", [figures.error_phrase(result.error)] if result.error else []),
+            Entry("predictions", _predictions(result.fidelity) if result.fidelity else []),
             Entry("report", [report] if report else []),
         ]
     )
     yield ""
     yield from _faults(result)
     yield from _verdict(result)
+
+
+def _predictions(fidelity: Fidelity) -> list[str]:
+    return [
+        f"mean KL {fidelity.kl:.4g}, same top token {fidelity.top_token_agreement:.1%}",
+        f"perplexity {fidelity.original_perplexity:.2f} -> {fidelity.quantized_perplexity:.2f}",
+    ]
 
 
 def _errors(result: ValidateResult) -> Iterator[str]:

@@ -5,12 +5,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 
+from quantize_cli.calibration.limits import LARGEST_CORRECTION
 from quantize_cli.compressed.encodings import DENSE_ELEMENTS
 from quantize_cli.errors import InputError
+from quantize_cli.jobs.manifest import Manifest
 from quantize_cli.jobs.validation.findings import Findings
 from quantize_cli.jobs.validation.results import CheckName
 from quantize_cli.jobs.validation.source import Measurement
 from quantize_cli.numerics.deviation import Deviation
+from quantize_cli.planning.settings import CALIBRATED_METHODS
 from quantize_cli.wording import counted, name_some
 
 CALIBRATION_ROOM = 2.0
@@ -43,7 +46,7 @@ class Thresholds:
 
 
 def check_bounds(
-    measurements: Iterable[Measurement], findings: Findings, *, has_manifest: bool
+    measurements: Iterable[Measurement], manifest: Manifest | None, findings: Findings
 ) -> dict[str, Deviation]:
     """The check that needs no threshold. It gives each weight's errors, by name."""
     deviations, quantized, dense, wiped_out = {}, 0, 0, []
@@ -54,7 +57,7 @@ def check_bounds(
             continue
         quantized += stored.encoding is not None
         dense += stored.encoding is None
-        if cause := _find_excess(measurement, has_manifest):
+        if cause := _find_excess(measurement, manifest):
             findings.fault("error_bound", stored.name, cause)
         elif measurement.comparison.deviation.relative_error > 1 - ARITHMETIC_ROOM:
             wiped_out.append(stored.name)
@@ -99,9 +102,9 @@ def _find_miss(name: CheckName, limit: float, deviation: Deviation) -> tuple[flo
     return None
 
 
-def _find_excess(measurement: Measurement, has_manifest: bool) -> str | None:
+def _find_excess(measurement: Measurement, manifest: Manifest | None) -> str | None:
     source, stored, comparison = measurement.source, measurement.stored, measurement.comparison
-    deviation, hint = comparison.deviation, "" if has_manifest else _RESCALED
+    deviation, hint = comparison.deviation, "" if manifest else _RESCALED
     is_copy = source.encoding is None and stored.encoding is None and source.dtype == stored.dtype
     if is_copy and comparison.identical:
         return None
@@ -113,7 +116,8 @@ def _find_excess(measurement: Measurement, has_manifest: bool) -> str | None:
         return f"is all zeros in the source, but not when rebuilt{hint}" if deviation.squared_error else None
     relative, recorded = deviation.relative_error, measurement.recorded_error
     found = f"its relative error is {relative:.3g}"
-    if relative > (limit := _relative_error_limit(measurement)):
+    is_corrected = manifest is not None and manifest.options.get("method") in CALIBRATED_METHODS
+    if relative > (limit := _relative_error_limit(measurement, is_corrected)):
         scheme = stored.encoding.scheme if stored.encoding else f"a cast to {stored.dtype}"
         return f"{found}, but {scheme} gives at most {limit:.3g}{hint}"
     if recorded is not None and relative > RECORDED_ROOM * recorded + ARITHMETIC_ROOM:
@@ -124,12 +128,14 @@ def _find_excess(measurement: Measurement, has_manifest: bool) -> str | None:
     return None
 
 
-def _relative_error_limit(measurement: Measurement) -> float:
+def _relative_error_limit(measurement: Measurement, is_corrected: bool) -> float:
     deviation, stored = measurement.comparison.deviation, measurement.stored
     if stored.encoding is None:
         element = DENSE_ELEMENTS[stored.dtype]
         underflow = element.smallest_positive / 2 * math.sqrt(deviation.count / deviation.squared_signal)
         return 2.0 ** -((element.mantissa_bits or 0) + 1) + underflow
     share = measurement.comparison.rounding_bound / deviation.squared_signal
+    if is_corrected:
+        return LARGEST_CORRECTION + math.sqrt(2 * CALIBRATION_ROOM * share)
     # At 2 and 3 bits, twice the bound would admit more error than there is signal.
     return math.sqrt(min(CALIBRATION_ROOM * share, (share + 1) / 2)) + ARITHMETIC_ROOM

@@ -5,12 +5,23 @@ from typing import Literal
 
 from quantize_cli.jobs.results import ErrorFigures
 
-CheckName = Literal["structure", "values", "checksums", "source", "error_bound", "max_abs_error", "min_sqnr"]
+CheckName = Literal[
+    "structure",
+    "values",
+    "checksums",
+    "source",
+    "error_bound",
+    "max_abs_error",
+    "min_sqnr",
+    "load",
+    "kl",
+    "max_kl",
+]
 
 
 @dataclass(frozen=True, slots=True)
 class Check:
-    """One question that the gate asks. The two thresholds are listed only if they were given."""
+    """One question that the gate asks. Thresholds, `load` and `kl` are listed only if they were asked for."""
 
     name: CheckName
     status: Literal["passed", "failed", "skipped"]
@@ -40,6 +51,21 @@ class ValidatedTensor:
 
 
 @dataclass(frozen=True, slots=True)
+class Fidelity:
+    """How the quantized model's predictions compare with the original's."""
+
+    kl: float
+    """The mean of KL(original || quantized) over the tokens, in nats."""
+    top_token_agreement: float
+    """The share of positions at which both models rank the same token first."""
+    original_perplexity: float
+    quantized_perplexity: float
+    tokens: int
+    text: str | None
+    """The user's file. None for text that the original wrote."""
+
+
+@dataclass(frozen=True, slots=True)
 class ValidateResult:
     output: str
     source: str | None
@@ -53,3 +79,5 @@ class ValidateResult:
     """Over the quantized tensors that were measured. None if there are none."""
     tensors: tuple[ValidatedTensor, ...]
     """Worst first: those at fault, then by relative error."""
+    fidelity: Fidelity | None = None
+    """None unless KL was asked for, and could be measured."""

@@ -24,6 +24,7 @@ from quantize_cli.jobs.validation.portions import Portions
 from quantize_cli.jobs.validation.results import CheckName, ValidatedTensor, ValidateResult
 from quantize_cli.jobs.validation.source import Source, measure, open_recorded_source, open_source
 from quantize_cli.jobs.validation.structure import check_structure, check_transformers, check_weight_files
+from quantize_cli.jobs.validation.trial import Trial
 from quantize_cli.jobs.validation.values import check_values
 from quantize_cli.numerics.deviation import Deviation
 from quantize_cli.planning.stored import survey_checkpoint
@@ -48,22 +49,36 @@ def validate_checkpoint(
     source: str | os.PathLike[str] | None = None,
     max_abs_error: float | None = None,
     min_sqnr: float | None = None,
+    load: bool = False,
+    kl: bool = False,
+    max_kl: float | None = None,
+    text: str | os.PathLike[str] | None = None,
+    device: str | None = None,
     threads: int | None = None,
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> ValidateResult:
     """Check a quantized checkpoint. Damage is a fault in the result; only bad input raises."""
     thresholds, findings = Thresholds(max_abs_error, min_sqnr), Findings()
+    trial, running = Trial(load, kl, max_kl, text, device), None
     with system_failures(os.fspath(output)):
         opened = _open_output(os.fspath(output), findings, progress)
-        origin = _find_source(opened, source, findings, progress, is_needed=bool(thresholds.given))
+        is_needed = bool(thresholds.given) or trial.measures_kl
+        origin = _find_source(opened, source, findings, progress, is_needed=is_needed)
+        if trial.loads:
+            from quantize_cli.jobs.validation.running import Running
+
+            running = Running(trial, origin.model if origin else None, threads, progress)
         portions = Portions(progress, is_on_cluster=scheduler is not None)
         with open_runner(threads, scheduler, portions.report) as runner:
             deviations = _run_checks(opened, origin, runner, portions, findings)
+        readable = opened.model if opened.contents else None
+        fidelity = running.check(readable, opened.manifest, findings) if running else None
+    trial.check_threshold(fidelity, findings)
     check_thresholds(deviations, _why_unmeasured(opened, origin, deviations, findings), thresholds, findings)
     compared_with = origin.model.location if origin else None
     weights = opened.contents.weights if opened.contents else ()
-    del opened, origin  # With very many tensors, the result needs their room.
+    del opened, origin, readable  # With very many tensors, the result needs their room.
     finite = [deviations[weight.name] for weight in weights if _has_finite_error(weight, deviations)]
     error = ErrorFigures.of(Deviation.total(finite)) if finite else None
     return ValidateResult(
@@ -75,6 +90,7 @@ def validate_checkpoint(
         warnings=tuple(dict.fromkeys(findings.warnings)),
         error=error,
         tensors=_rank_tensors(weights, deviations, findings),
+        fidelity=fidelity,
     )
 
 
@@ -180,7 +196,7 @@ def _run_checks(
         findings.skipped("error_bound", "errors cannot be measured without the source")
     else:
         measurements = measure(origin, model, contents, manifest, runner, portions, findings)
-        deviations = check_bounds(measurements, findings, has_manifest=manifest is not None)
+        deviations = check_bounds(measurements, manifest, findings)
     # A quantized weight with a finite error has finite parts, so it need not be read again.
     unknown = (weight for weight in contents.weights if not _has_finite_error(weight, deviations))
     check_values(unknown, contents.activation_scales, runner, findings)

@@ -1,0 +1,88 @@
+"""The checks that load the checkpoint in transformers. Importing this needs the extra `calibrate`."""
+
+import math
+from typing import Any
+
+from quantize_cli.calibration import sampling, text
+from quantize_cli.calibration.decoders import decoder_config
+from quantize_cli.calibration.devices import choose_device, using_torch
+from quantize_cli.calibration.fidelity import compare_models
+from quantize_cli.calibration.loading import in_f32, load_and_check, load_original
+from quantize_cli.calibration.sources import load_tokenizer
+from quantize_cli.calibration.stages import unreported
+from quantize_cli.checkpoint.model import CONFIG_NAME, Model
+from quantize_cli.checkpoint.opening import open_model
+from quantize_cli.errors import CheckpointError
+from quantize_cli.jobs.manifest import Manifest
+from quantize_cli.jobs.progress import Progress
+from quantize_cli.jobs.torch_sources import torch_source
+from quantize_cli.jobs.validation.findings import Findings
+from quantize_cli.jobs.validation.results import Fidelity
+from quantize_cli.jobs.validation.trial import Trial
+
+WINDOWS = 16
+
+
+class Running:
+    """Making one refuses bad input, before the slow checks start."""
+
+    def __init__(self, trial: Trial, source: Model | None, threads: int | None, progress: Progress | None):
+        self._trial, self._threads, self._progress = trial, threads, progress or unreported
+        self._place = choose_device(trial.device_name).place
+        self._source = open_model(source.location) if source and trial.measures_kl else None
+        self._tokenizer = self._windows = None
+        if self._source is not None:
+            with using_torch(threads):
+                config = decoder_config(self._source, "--kl")
+                self._tokenizer, self._length = load_tokenizer(self._source), text.window_length(config)
+                if trial.text is not None:
+                    self._windows = text.read_windows(
+                        trial.text_path, self._tokenizer, WINDOWS, self._length, config.vocab_size
+                    )
+
+    def check(self, model: Model | None, manifest: Manifest | None, findings: Findings) -> Fidelity | None:
+        """`model` is None for a checkpoint that qz itself cannot read."""
+        with using_torch(self._threads):
+            loaded = _check_load(model, findings)
+            if not self._trial.measures_kl:
+                return None
+            if loaded is None or self._source is None:
+                why = "the checkpoint does not load" if loaded is None else "the source was not read"
+                findings.skipped("kl", f"it cannot be measured, since {why}")
+                findings.fault("kl", "--kl", f"cannot be measured, since {why}")
+                return None
+            return self._measure(self._source, loaded, manifest, findings)
+
+    def _measure(
+        self, source: Model, loaded: Any, manifest: Manifest | None, findings: Findings
+    ) -> Fidelity | None:
+        original, windows = in_f32(load_original(torch_source(source)), self._place), self._windows
+        if windows is None:
+            windows = sampling.write_windows(
+                original, self._tokenizer, WINDOWS, self._length, sampling.VALIDATION_SEED, self._progress
+            )
+        elif manifest and manifest.options.get("text_checksum") == text.checksum(windows):
+            findings.warnings.append("the model was calibrated on this --text, so its KL here flatters it")
+        figures = compare_models(original, in_f32(loaded, self._place), windows, self._progress)
+        if not all(map(math.isfinite, figures)):
+            findings.skipped("kl", "the output is not finite")
+            findings.fault("kl", "--kl", "the model's predictions are not finite")
+            return None
+        where = "text that the original wrote" if self._windows is None else str(self._trial.text_path)
+        findings.checked("kl", f"both models ran on {windows.numel():,} tokens of {where}")
+        path = None if self._windows is None else str(self._trial.text_path)
+        return Fidelity(*figures, tokens=windows.numel(), text=path)
+
+
+def _check_load(model: Model | None, findings: Findings) -> Any | None:
+    if model is None:
+        findings.skipped("load", "the checkpoint cannot be read")
+        return None
+    try:
+        loaded, problems = load_and_check(torch_source(model))
+    except CheckpointError as error:
+        loaded, problems = None, [(CONFIG_NAME, error.problems[0].removeprefix(f"{model.location}: "))]
+    for subject, cause in problems:
+        findings.fault("load", subject, cause)
+    findings.checked("load", "transformers loads it with a clean key report, and holds the stored weights")
+    return loaded
