@@ -36,9 +36,9 @@ def markdown(findings: Findings) -> str:
     timings = (_timing_cells(name, timing) for name, timing in findings.timings.items())
     comparisons = (comparison.cells for comparison in findings.comparisons)
     return (
-        _table(("Process", "Median", "Range", "Runs", "Peak memory"), timings)
+        table(("Process", "Median", "Range", "Runs", "Peak memory"), timings)
         + "\n"
-        + _table(("Comparison", "Measured", "Target", "Result"), comparisons)
+        + table(("Comparison", "Measured", "Target", "Result"), comparisons)
     )
 
 
@@ -48,6 +48,6 @@ def _timing_cells(name: str, timing: Timing) -> tuple[str, ...]:
     return name, f"{timing.seconds:.2f} s", spread, str(len(seconds)), f"{timing.megabytes:,.0f} MB"
 
 
-def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     rule = ("---", *["--:"] * (len(titles) - 1))
     return "".join(f"| {' | '.join(row)} |\n" for row in (titles, rule, *rows))
