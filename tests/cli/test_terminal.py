@@ -1,9 +1,4 @@
-import os
-import pty
 import re
-import subprocess
-import sys
-from contextlib import suppress
 
 import pytest
 
@@ -12,28 +7,7 @@ from quantize_cli.cli.views.quantize import summary_lines
 from quantize_cli.jobs.results import ErrorFigures, PlannedTensor, QuantizeResult
 from quantize_cli.planning.plan import Verdict
 from tests.support.cli import checked_document, run_qz
-
-COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-
-
-def on_a_terminal(*arguments, pipe_stdout=False, **environment):
-    """What reached the terminal, and what reached the pipe."""
-    screen, terminal = pty.openpty()
-    with subprocess.Popen(
-        [sys.executable, "-m", "quantize_cli", *arguments],
-        stdout=subprocess.PIPE if pipe_stdout else terminal,
-        stderr=terminal,
-        env=os.environ | {"TERM": "xterm", "COLUMNS": "80", "NO_COLOR": ""} | environment,
-    ) as process:
-        os.close(terminal)
-        shown = b""
-        with suppress(OSError):
-            while piece := os.read(screen, 1 << 16):
-                shown += piece
-        os.close(screen)
-        piped, _ = process.communicate()
-    assert process.returncode == 0, shown
-    return shown.decode(), piped
+from tests.support.terminal import COLOUR, on_a_terminal
 
 
 def test_the_bar_shows_throughput_and_time_left_and_stays_out_of_the_result(model):

@@ -1,0 +1,99 @@
+import json
+
+import pytest
+import torch
+
+from quantize_cli import CheckpointError, Options, plan_checkpoint, quantize_checkpoint
+from quantize_cli.calibration import sampling
+from quantize_cli.calibration.decoders import Decoder
+from quantize_cli.calibration.devices import choose_device
+from quantize_cli.calibration.sources import load_tokenizer
+from quantize_cli.calibration.stages import unreported
+from quantize_cli.checkpoint.opening import open_model
+from quantize_cli.jobs.torch_sources import torch_source
+from tests.loaders.architectures import CAUSAL, SPECIMENS
+from tests.support.language import SPECIAL, WORDS, save_model
+from tests.support.loading import load
+
+REFUSED = {"mamba", "falcon_mamba", "mamba2", "olmo_hybrid"}
+DECODERS = [name for name, one in SPECIMENS.items() if one.loader == CAUSAL and name not in REFUSED]
+
+
+def decoder_of(folder):
+    return Decoder(torch_source(open_model(folder)), choose_device("cpu"), "--method gptq")
+
+
+@pytest.mark.parametrize("model_type", DECODERS)
+def test_a_decoder_predicts_what_the_real_loaders_model_does(model_type, tmp_path):
+    folder, tokens = SPECIMENS[model_type].save(tmp_path), torch.arange(10, 34).view(2, 12)
+    decoder = decoder_of(folder)
+    assert all(parameter.is_meta for parameter in decoder.model.parameters())
+    with torch.no_grad(), decoder.whole():
+        expected = load(folder, dtype=torch.float32)(tokens).logits
+        assert torch.allclose(decoder.model(tokens).logits, expected, atol=1e-5)
+    assert all(parameter.is_meta for parameter in decoder.model.parameters())
+
+
+@pytest.mark.parametrize(
+    "model_type", ["bert", "t5", "bart", "vit", "llava", "gemma3", "whisper", *sorted(REFUSED)]
+)
+def test_another_kind_of_model_is_refused_before_a_weight_is_read(model_type, tmp_path, monkeypatch):
+    source = SPECIMENS[model_type].save(tmp_path / "model")
+    monkeypatch.setattr("quantize_cli.checkpoint.ranges.OpenFiles.read", lambda *_: pytest.fail("it read"))
+    with pytest.raises(CheckpointError, match="drop --method gptq"):
+        quantize_checkpoint(source, tmp_path / "out", Options(method="gptq", scheme="int8"))
+    with pytest.raises(CheckpointError, match="drop --target-bits"):
+        plan_checkpoint(source, Options(target_bits=4))
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"architectures": ["LlamaForSequenceClassification"]}, "this is a LlamaForSequenceClassification"),
+        (
+            {"model_type": "homemade", "auto_map": {"AutoConfig": "own.Config"}},
+            "does not know the architecture",
+        ),
+        ({"num_hidden_layers": 3}, "no stored tensor has the name and shape of model.layers.2"),
+        ({"intermediate_size": 96}, "shape of model.layers.0.mlp.gate_proj.weight"),
+        ({"hidden_size": "wide"}, "transformers cannot"),
+    ],
+)
+def test_a_config_that_does_not_describe_the_weights_is_refused(change, cause, tmp_path):
+    config = SPECIMENS["llama"].save(tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(CheckpointError, match=cause):
+        plan_checkpoint(tmp_path, Options(method="gptq"))
+
+
+def written(folder, count=4, seed=sampling.CALIBRATION_SEED, length=48):
+    decoder = decoder_of(folder)
+    with torch.no_grad(), decoder.whole():
+        tokenizer = load_tokenizer(decoder.source.model)
+        return sampling.write_windows(decoder.model, tokenizer, count, length, seed, unreported)
+
+
+def test_written_text_is_seeded_and_holds_ordinary_tokens_alone(llama):
+    windows = written(llama, 70)
+    assert set(windows.unique().tolist()) <= set(range(len(SPECIAL), len(SPECIAL) + len(WORDS)))
+    assert len(windows.unique(dim=0)) == 70
+    assert len(windows[:, 0].unique()) > 40
+    assert torch.equal(windows, written(llama, 70))
+    assert (written(llama, 70, sampling.VALIDATION_SEED) == windows).float().mean() < 0.05
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "deepseek_v3", "lfm2"])
+def test_written_text_follows_the_models_own_distribution(model_type, tmp_path):
+    """Then its mean log probability is minus the entropy. A faulty cache or temperature would lower it."""
+    folder = save_model(tmp_path, model_type, opens_with_bos=True, initializer_range=0.3, sliding_window=16)
+    windows = written(folder, 48)
+    assert windows[:, 0].tolist() == [1] * 48
+    with torch.no_grad():
+        logits = load(folder, dtype=torch.float32)(windows).logits[
+            :, 1:-1, len(SPECIAL) : len(SPECIAL) + len(WORDS)
+        ]
+    logs = logits.log_softmax(-1)
+    chosen = logs.gather(2, windows[:, 2:, None] - len(SPECIAL)).mean()
+    assert chosen.item() == pytest.approx((logs.exp() * logs).sum(-1).mean().item(), abs=0.12)
+    assert chosen > logs.mean() + 1

@@ -1,0 +1,96 @@
+import pytest
+import torch
+
+from quantize_cli import Block, InvalidValueError, Scheme
+from quantize_cli.calibration import gptq
+from quantize_cli.calibration.limits import LARGEST_CORRECTION
+from quantize_cli.calibration.moments import Moments
+
+SCHEME = Scheme.named("int4", Block.group(16))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def correlated(tokens, columns=80):
+    return torch.randn(tokens, columns) @ (
+        torch.randn(columns, columns) * torch.logspace(0, -2, columns)[:, None]
+    )
+
+
+def solved(weight, original, quantized, scheme=SCHEME):
+    moments = Moments(original.split(300), quantized.split(300), "layer")
+    grid, levels = gptq.solve(weight, moments.drift(weight, None), moments, scheme, 1.0, transposed=False)
+    return grid.spread(grid.steps), levels, moments
+
+
+def test_the_codes_are_those_of_the_published_algorithm(monkeypatch):
+    monkeypatch.setattr(gptq, "SWEEPS", 0)
+    weight, inputs = torch.randn(24, 80), correlated(1000)
+    steps, levels, moments = solved(weight, inputs, inputs)
+    back = moments.rising.argsort()
+    inverse, left = moments.damped[back][:, back].double().inverse(), weight.double()
+    expected = torch.empty_like(left)
+    for column in moments.rising.flip(0).tolist():
+        expected[:, column] = (left[:, column] / steps[:, column]).round().clamp(-8, 7)
+        error = left[:, column] - expected[:, column] * steps[:, column]
+        left = left - error[:, None] * inverse[column] / inverse[column, column]
+        inverse = inverse - inverse[:, column, None] * inverse[column] / inverse[column, column]
+    assert (levels == expected).float().mean() > 0.99
+
+
+def test_each_stage_lowers_the_error_of_the_outputs(monkeypatch):
+    weight, inputs = torch.randn(200, 80), correlated(2000)
+    errors = []
+    for sweeps in (0, 1):
+        monkeypatch.setattr(gptq, "SWEEPS", sweeps)
+        steps, levels, _ = solved(weight, inputs, inputs)
+        errors.append((inputs @ (steps * levels - weight).T).square().sum())
+    nearest = (inputs @ (steps * (weight / steps).round().clamp(-8, 7) - weight).T).square().sum()
+    assert errors[1] < errors[0] < nearest / 2
+
+
+def test_a_layer_makes_up_for_half_of_an_error_in_its_inputs():
+    weight, inputs = torch.randn(24, 80), torch.randn(20_000, 80)
+    steps, levels, _ = solved(weight, inputs, inputs / 1.2, Scheme.named("int8"))
+    assert ((steps * levels).norm() / weight.norm()).item() == pytest.approx(1.1, abs=0.005)
+
+
+def test_the_correction_stays_within_what_validate_allows():
+    weight, inputs = torch.randn(24, 80), torch.randn(2000, 80)
+    steps, levels, _ = solved(weight, inputs, inputs / 100, Scheme.named("int8"))
+    assert ((steps * levels - weight).norm() / weight.norm()).item() == pytest.approx(
+        LARGEST_CORRECTION, abs=0.01
+    )
+
+
+def test_moments_equal_their_definitions_by_either_route():
+    weight, original = torch.randn(24, 500), torch.randn(900, 500)
+    quantized = original + 0.1 * torch.randn_like(original)
+    moments = Moments(original.split(300), quantized.split(300), "layer")
+    unit = quantized.square().sum(0).mean()
+    expected = weight @ (original - quantized).T @ quantized / unit
+    assert torch.allclose(moments.gram, quantized.T @ quantized / unit, atol=1e-4)
+    assert torch.allclose(moments.drift(weight, (original @ weight.T).split(300)), expected, atol=1e-3)
+    assert torch.allclose(moments.drift(weight, None), expected, atol=1e-3)
+
+
+def test_one_loud_token_does_not_drown_out_the_others():
+    inputs = torch.randn(1000, 80)
+    inputs[0, 0] = 1e4
+    assert Moments([inputs], [inputs], "layer").gram.diagonal().median().item() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("inputs", [torch.zeros(50, 80), torch.ones(1, 80), torch.eye(80)[:3] * 1e15])
+def test_inputs_that_say_little_give_about_the_nearest_codes(inputs):
+    weight = torch.randn(24, 80)
+    steps, levels, _ = solved(weight, inputs, inputs)
+    assert (steps * levels - weight).norm() < 0.12 * weight.norm()
+
+
+def test_inputs_that_are_not_finite_name_the_layer():
+    inputs = torch.full((4, 8), torch.nan)
+    with pytest.raises(InvalidValueError, match="inputs of up_proj are not finite"):
+        Moments([inputs], [inputs], "up_proj")

@@ -1,0 +1,124 @@
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from quantize_cli import Options, OutputError, quantize_checkpoint
+from quantize_cli.calibration import gptq
+from tests.support.checkpoints import folder_contents, read_tensors, write_file
+from tests.support.language import save_model
+
+OPTIONS = {"method": "gptq", "samples": 4, "group": 32}
+
+
+def run(source, output, progress=None, **options):
+    return quantize_checkpoint(source, output, Options(**OPTIONS | options), threads=1, progress=progress)
+
+
+def interrupt(source, output, stage="solve", share=0.8, **options):
+    def stop(current, done, total):
+        if current == stage and done >= share * total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(source, output, stop, **options)
+    assert not output.exists()
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gptj", "mixtral"])
+def test_an_interrupted_run_goes_on_from_its_last_block_to_the_same_bytes(model_type, tmp_path, monkeypatch):
+    source = save_model(
+        tmp_path / "model", model_type, **{"n_layer" if model_type == "gptj" else "num_hidden_layers": 3}
+    )
+    whole = run(source, tmp_path / "whole")
+    interrupt(source, tmp_path / "out")
+    solve, calls, stages = gptq.solve, [], set()
+    monkeypatch.setattr(gptq, "solve", lambda *some, **more: calls.append(1) or solve(*some, **more))
+    result = run(source, tmp_path / "out", lambda stage, *_: stages.add(stage))
+    assert (whole.calibration.resumed_blocks, result.calibration.resumed_blocks) == (0, 2)
+    assert 3 * len(calls) == sum(tensor.scheme is not None for tensor in result.tensors)
+    assert "write text" not in stages
+    assert folder_contents(tmp_path / "out") == folder_contents(tmp_path / "whole")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "out", "whole"]
+
+
+def test_interrupted_training_goes_on_to_the_same_bytes(llama, tmp_path):
+    options = {"method": "distill", "scheme": "int2", "samples": 24}
+    assert run(llama, tmp_path / "whole", **options).warnings == ()
+    interrupt(llama, tmp_path / "out", "distill", 0.5, **options)
+    shares = []
+    run(
+        llama,
+        tmp_path / "out",
+        lambda stage, done, total: stage == "distill" and shares.append(done / total),
+        **options,
+    )
+    assert min(filter(None, shares)) > 0.3
+    assert folder_contents(tmp_path / "out") == folder_contents(tmp_path / "whole")
+
+
+def test_sensitivity_is_not_measured_twice(llama, tmp_path):
+    stages = set()
+    interrupt(llama, tmp_path / "out", target_bits=4)
+    result = run(llama, tmp_path / "out", lambda stage, *_: stages.add(stage), target_bits=4)
+    assert result.calibration.resumed_blocks == 2
+    assert "measure sensitivity" not in stages
+
+
+def test_a_killed_process_resumes(llama, tmp_path):
+    script = (
+        "import os, sys, quantize_cli as qz\n"
+        "stop = lambda name, done, total: name == 'solve' and 2 * done > total and os.kill(os.getpid(), 9)\n"
+        "import torch; torch.cpu.get_capabilities = dict\n"
+        f"qz.quantize_checkpoint(*sys.argv[1:], qz.Options(**{OPTIONS}), threads=1, progress=stop)"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", script, llama, tmp_path / "out"]).returncode == -signal.SIGKILL
+    )
+    assert run(llama, tmp_path / "out").calibration.resumed_blocks == 1
+    run(llama, tmp_path / "whole")
+    assert folder_contents(tmp_path / "out") == folder_contents(tmp_path / "whole")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "whole"]
+
+
+@pytest.mark.parametrize(
+    "change", [{"scheme": "int3"}, {"samples": 6}, {"ignore": ["*.o_proj"]}, "weights"], ids=str
+)
+def test_work_for_other_input_is_not_used(change, llama, tmp_path):
+    source = shutil.copytree(llama, tmp_path / "model")
+    interrupt(source, tmp_path / "out")
+    if change == "weights":
+        tensors, change = read_tensors(source), {}
+        tensors["model.layers.0.input_layernorm.weight"][0] = 2
+        write_file(source / "model.safetensors", tensors)
+    assert run(source, tmp_path / "out", **change).calibration.resumed_blocks == 0
+    run(source, tmp_path / "whole", **change)
+    assert folder_contents(tmp_path / "out") == folder_contents(tmp_path / "whole")
+
+
+def test_damaged_work_is_done_again(llama, tmp_path):
+    run(llama, tmp_path / "whole")
+    interrupt(llama, tmp_path / "out")
+    (work,) = tmp_path.glob(".out*work")
+    files = sorted((path for path in work.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+    for file in files[:-1]:  # The largest holds the activations, which by themselves still look good.
+        data = bytearray(file.read_bytes())
+        data[-20] ^= 1
+        file.write_bytes(data)
+    assert run(llama, tmp_path / "out").calibration.resumed_blocks == 0
+    assert folder_contents(tmp_path / "out") == folder_contents(tmp_path / "whole")
+
+
+def test_a_second_run_for_the_same_output_is_refused(llama, tmp_path):
+    refusals = []
+
+    def compete(stage, *_):
+        if stage == "write text" and not refusals:
+            with pytest.raises(OutputError, match="another qz run") as caught:
+                run(llama, tmp_path / "out")
+            refusals.append(caught)
+
+    run(llama, tmp_path / "out", compete, target_bits=4)
+    assert len(refusals) == 1
