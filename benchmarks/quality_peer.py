@@ -29,9 +29,11 @@ def quantize(source: Path, output: Path, method: str, text: Path) -> None:
     from llmcompressor import oneshot
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    from quantize_cli.calibration.devices import choose_device
+
     tokenizer = AutoTokenizer.from_pretrained(source)
-    # BF16 is many times slower than F32 on most CPUs, so the peer works in F32 and saves in BF16.
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    # The peer too works in whichever precision is fast here. Both tools save in BF16.
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=choose_device("cpu").dtype)
     calibration = {}
     if method != "rtn":
         tokens = windows(tokenizer, text.read_text(encoding="utf-8"), CALIBRATION_WINDOWS)

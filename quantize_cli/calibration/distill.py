@@ -115,7 +115,7 @@ class Distiller:
     def _forward(self, module: nn.Module, inputs: Tensor) -> Tensor:
         layer, bias = self._layers[module], getattr(module, "bias", None)
         steps = layer.grid.steps * layer.logarithm.exp() if torch.is_grad_enabled() else layer.trained().steps
-        outputs: Tensor = _Product.apply(inputs, steps, layer, not isinstance(module, nn.Linear))  # type: ignore[no-untyped-call]
+        outputs: Tensor = _Product.apply(inputs, steps, layer, not isinstance(module, nn.Linear))
         return outputs if bias is None else outputs + bias
 
     def _logits(self, window: Tensor, last_hidden: Any = None) -> Tensor:
@@ -142,7 +142,7 @@ class Distiller:
             with torch.enable_grad():
                 logits = self._logits(window)
             if logits.requires_grad:  # Otherwise the window reached none of the experts that are trained.
-                logits.backward(wanted.sub_(logits.softmax(-1)).div_(-len(logits)))  # type: ignore[no-untyped-call]
+                logits.backward(wanted.sub_(logits.softmax(-1)).div_(-len(logits)))
             for group, layer in zip(optimizer.param_groups, layers, strict=True):
                 group["lr"] = layer.pace * (1 - step / len(lessons))
             optimizer.step()

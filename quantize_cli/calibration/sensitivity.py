@@ -42,7 +42,7 @@ def measure_fisher(decoder: Decoder, windows: Tensor, progress: Progress) -> dic
             labels = torch.searchsorted(cumulative, draws * cumulative[:, -1:]).clamp_(
                 max=logits.shape[1] - 1
             )
-            nn.functional.cross_entropy(logits, labels[:, 0], reduction="sum").backward()  # type: ignore[no-untyped-call]
+            nn.functional.cross_entropy(logits, labels[:, 0], reduction="sum").backward()
             progress(SENSITIVITY, done * len(window), windows.numel())
     return {name: (total / windows.numel()).cpu() for name, total in sums.items()}
 

@@ -28,8 +28,9 @@ def window_length(config: Any) -> int:
 
 def opening_tokens(tokenizer: Any | None) -> list[int]:
     """What the tokenizer puts before any text. Models that are trained with it do badly without."""
-    start = tokenizer and tokenizer.bos_token_id
-    return [start] if tokenizer and tokenizer("a").input_ids[:1] == [start] else []
+    if tokenizer is None:
+        return []
+    return [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
 
 
 def read_windows(path: Path, tokenizer: Any | None, count: int, length: int, vocabulary: int) -> Tensor:

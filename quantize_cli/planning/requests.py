@@ -58,7 +58,8 @@ def _candidates(chooser: Setting, settings: Settings, problems: list[str]) -> tu
             f"{chooser.place} chooses among groups within rows, so it conflicts with {rival.place}"
         )
         return ()
-    blocks: list[dict[str, object]] = [{"granularity": "channel"}, *({"group": n} for n in CANDIDATE_GROUPS)]
+    blocks: list[dict[str, object]] = [{"granularity": "channel"}]
+    blocks += [{"group": size} for size in CANDIDATE_GROUPS]
     variants = (
         {key: Setting(value, chooser.place, chooser.rank) for key, value in (block | symmetry).items()}
         for block in ([{}] if stated else blocks)
