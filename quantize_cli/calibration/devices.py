@@ -18,7 +18,7 @@ BF16_INSTRUCTIONS = ("amx_bf16", "avx512_bf16")
 class Device(NamedTuple):
     place: torch.device
     dtype: torch.dtype
-    """Of weights and activations. Statistics and solvers always work in F32."""
+    """Of weights and activations. Moments are always summed, and layers solved, in F32."""
 
 
 def choose_device(name: str) -> Device:

@@ -11,11 +11,12 @@ SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 class Expert(nn.Module):
     def __init__(self, fused: nn.Module, names: tuple[str, str, str]) -> None:
         super().__init__()
-        _, outer, inner = fused.get_parameter("down_proj").shape
+        down = fused.get_parameter("down_proj")
+        _, outer, inner = down.shape
         self.names = names
         self.gate: Callable[[Tensor], Tensor] = getattr(fused, "_apply_gate")  # noqa: B009 (mypy)
         for name, shape in zip(names, ((outer, inner), (outer, inner), (inner, outer)), strict=True):
-            self.add_module(name, nn.Linear(*shape, bias=False, device="meta"))
+            self.add_module(name, nn.Linear(*shape, bias=False, device="meta", dtype=down.dtype))
 
     def forward(self, hidden: Tensor) -> Tensor:
         gate, up, down = map(self.get_submodule, self.names)

@@ -1,6 +1,6 @@
 """What a layer's inputs say about its weight: which errors matter, and what earlier layers got wrong."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -19,30 +19,30 @@ GRAM_BANDS = 6
 class Moments:
     """X is what the original model gives the layer, and Y what the model quantized so far gives it.
 
-    Both come in batches. All moments are in units of the mean diagonal of H = YᵀY.
+    Both come in batches. All moments are in units of the mean diagonal of H = YᵀY. A batch's products
+    are taken in its own precision, and summed in F32.
     """
 
     def __init__(self, original: Sequence[Tensor], quantized: Sequence[Tensor], name: str) -> None:
         self.original, self.quantized = original, quantized
-        energies = [_rows(batch).square().mean(1, keepdim=True) for batch in quantized]
+        energies = [batch.flatten(0, -2).float().square().mean(1, keepdim=True) for batch in quantized]
         every = torch.cat(energies)
         if not every.isfinite().all():
             raise InvalidValueError(f"the inputs of {name} are not finite, so the source is damaged")
         cap = (LOUDEST_TOKEN * every.median()).clamp(min=every.max() * 1e-9 + 1e-30)
         total = every.minimum(cap).sum().clamp(min=1e-30)
-        self._token_weights = [(cap / energy).clamp(max=1) / total for energy in energies]
+        weights = ((cap / energy).clamp(max=1) / total for energy in energies)
+        self._token_scales = [weight.sqrt().to(quantized[0].dtype) for weight in weights]
         self.tokens = len(every)
 
     @cached_property
     def gram(self) -> Tensor:
         columns = self.quantized[0].shape[-1]
-        gram, band = self._token_weights[0].new_zeros(columns, columns), max(columns // GRAM_BANDS, 192)
-        for inputs, weighted in zip(self.quantized, self._weighted(), strict=True):
-            rows = _rows(inputs)
+        gram = torch.zeros(columns, columns, device=self.quantized[0].device)
+        band = max(columns // GRAM_BANDS, 192)
+        for rows in self._weighted(self.quantized):
             for start in range(0, columns, band):  # It is symmetric, so one triangle is enough.
-                gram[start : start + band, start:].addmm_(
-                    weighted[:, start : start + band].T, rows[:, start:]
-                )
+                gram[start : start + band, start:] += rows[:, start : start + band].T @ rows[:, start:]
         return gram.triu() + gram.triu(1).T
 
     @cached_property
@@ -67,24 +67,21 @@ class Moments:
 
     def drift(self, weight: Tensor, outputs: Sequence[Tensor] | None) -> Tensor:
         """W (X - Y)ᵀ Y. With the `outputs` X Wᵀ at hand, that is cheaper for a layer that narrows."""
-        if outputs is None or "_input_drift" in self.__dict__:
+        # The cheaper way is a small difference of large sums, which BF16 is too coarse for.
+        if outputs is None or outputs[0].dtype != torch.float32 or "_input_drift" in self.__dict__:
             return weight @ self._input_drift
-        return self._against_inputs(map(_rows, outputs), len(weight)).sub_(weight @ self.gram)
+        return self._against_inputs(outputs, len(weight)).sub_(weight @ self.gram)
 
     @cached_property
     def _input_drift(self) -> Tensor:
-        gaps = (_rows(x) - _rows(y) for x, y in zip(self.original, self.quantized, strict=True))
+        gaps = (x - y for x, y in zip(self.original, self.quantized, strict=True))
         return self._against_inputs(gaps, len(self.gram))
 
-    def _against_inputs(self, batches: Iterator[Tensor], width: int) -> Tensor:
+    def _against_inputs(self, batches: Iterable[Tensor], width: int) -> Tensor:
         total = self.gram.new_zeros(width, len(self.gram))
-        for batch, inputs, weights in zip(batches, self.quantized, self._token_weights, strict=True):
-            total.addmm_((batch * weights).T, _rows(inputs))
+        for batch, inputs in zip(self._weighted(batches), self._weighted(self.quantized), strict=True):
+            total += batch.T @ inputs
         return total
 
-    def _weighted(self) -> Iterator[Tensor]:
-        return (_rows(batch) * one for batch, one in zip(self.quantized, self._token_weights, strict=True))
-
-
-def _rows(batch: Tensor) -> Tensor:
-    return batch.flatten(0, -2).float()
+    def _weighted(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:
+        return (batch.flatten(0, -2) * one for batch, one in zip(batches, self._token_scales, strict=True))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
+from quantize_cli.calibration.attention import SharedKeyAttention
 from quantize_cli.calibration.stages import WRITE_TEXT, Progress
 from quantize_cli.calibration.text import opening_tokens
 from quantize_cli.errors import InvalidValueError
@@ -33,7 +34,8 @@ def write_windows(
         logits = barred.expand(len(batch), -1)
         for position in range(len(opening), length):
             if position > len(opening):
-                output = model(batch[:, seen:position], past_key_values=cache, use_cache=True)
+                with SharedKeyAttention():
+                    output = model(batch[:, seen:position], past_key_values=cache, use_cache=True)
                 logits, seen = output.logits[:, -1].float().add_(barred), position
             batch[:, position] = _sample(logits, draws[first : first + len(batch), position])
             progress(WRITE_TEXT, first * length + len(batch) * (position + 1), count * length)

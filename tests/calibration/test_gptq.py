@@ -77,6 +77,18 @@ def test_moments_equal_their_definitions_by_either_route():
     assert torch.allclose(moments.drift(weight, None), expected, atol=1e-3)
 
 
+def test_moments_from_bf16_batches_stay_close_where_the_two_models_barely_differ():
+    weight, original = torch.randn(24, 80), (correlated(3000) + 20).bfloat16()
+    quantized = original + (0.2 * torch.randn(3000, 80)).bfloat16()
+    coarse, exact = (
+        Moments(original.to(dtype).split(300), quantized.to(dtype).split(300), "layer")
+        for dtype in (torch.bfloat16, torch.float32)
+    )
+    outputs, expected = (original @ weight.bfloat16().T).split(300), exact.drift(weight, None)
+    assert (coarse.gram - exact.gram).norm() < 0.002 * exact.gram.norm()
+    assert (coarse.drift(weight, outputs) - expected).norm() < 0.02 * expected.norm()
+
+
 def test_one_loud_token_does_not_drown_out_the_others():
     inputs = torch.randn(1000, 80)
     inputs[0, 0] = 1e4
