@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from quantize_cli.calibration.attention import SharedKeyAttention
 from quantize_cli.calibration.stages import WRITE_TEXT, Progress
@@ -63,8 +63,9 @@ def _ordinary_tokens(config: Any, tokenizer: Any | None, vocabulary: int) -> Ten
 
 
 def _roomy_cache(config: Any, length: int) -> Any:
-    cache = DynamicCache(config=config)
-    cache.layers = [_RoomyLayer(length) if type(layer) is DynamicLayer else layer for layer in cache.layers]
+    """It keeps every token. A model that has a sliding window applies that through its mask."""
+    cache, plain = DynamicCache(config=config), (DynamicLayer, DynamicSlidingWindowLayer)
+    cache.layers = [_RoomyLayer(length) if type(layer) in plain else layer for layer in cache.layers]
     return cache
 
 

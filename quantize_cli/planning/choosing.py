@@ -40,8 +40,9 @@ def form_teams(rules: Mapping[Layer, Rule], fitter: Fitter) -> tuple[dict[Layer,
     @cache
     def candidates(kinds: tuple[Kind, ...], rule: Rule) -> tuple[Choice, ...]:
         fitted = [fitter.fit(kinds, request, rule.name) for request in rule.requests]
-        loadable = tuple(choice for choice in fitted if _loads(kinds, choice, fitter))
+        loadable = tuple(choice for choice in fitted if "no" not in _doubts(kinds, choice, fitter))
         if policy.target_bits is not None:
+            loadable = tuple(choice for choice in loadable if not _doubts(kinds, choice, fitter)) or loadable
             # A fallback only repeats another candidate, unless the user's own group does not fit.
             loadable = tuple(choice for choice in loadable if not choice.is_fallback) or loadable
         return loadable or (fitted[-1],)
@@ -102,12 +103,13 @@ def adapt_widths(
     return chosen
 
 
-def _loads(kinds: Sequence[Kind], choice: Choice, fitter: Fitter) -> bool:
+def _doubts(kinds: Sequence[Kind], choice: Choice, fitter: Fitter) -> set[str]:
+    """The loaders' verdicts on the choice, other than "yes"."""
     if choice.encoding is None:
-        return False
+        return {"no"}
     limits = (
         limit_for(runtime, kind, choice.encoding, fitter.outline)
         for runtime in fitter.policy.loaders
         for kind in kinds
     )
-    return all(limit is None or limit.loads != "no" for limit in limits)
+    return {limit.loads for limit in limits if limit}

@@ -25,6 +25,7 @@ from tests.support.plans import rule, write_policy
 
 DENSE = ["llama", "qwen3", "gemma2", "phi3", "gpt_neox", "opt", "gptj"]
 EXPERTS = ["mixtral", "qwen2_moe", "deepseek_v3", "qwen3_next"]
+SETTINGS = {"opt": {"init_std": 0.1}, "qwen3_next": {"initializer_range": 0.05}}
 
 
 def layout(folder):
@@ -42,7 +43,7 @@ def beside_search(source, folder, method="gptq", **options):
 
 @pytest.mark.parametrize("model_type", DENSE + EXPERTS)
 def test_gptq_loads_exactly_and_stays_closer_than_search(model_type, tmp_path):
-    source = save_model(tmp_path / "model", model_type, **({"init_std": 0.1} if model_type == "opt" else {}))
+    source = save_model(tmp_path / "model", model_type, **SETTINGS.get(model_type, {}))
     calibrated, plain, result = beside_search(source, tmp_path, group=32)
     assert result.calibration.uncalibrated == ()
     assert_loads_exactly(calibrated)
