@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from quantize_cli.calibration import sampling, sensitivity, text
+from quantize_cli.calibration.coupling import Couplings
 from quantize_cli.calibration.decoders import Decoder
 from quantize_cli.calibration.distill import Distiller
 from quantize_cli.calibration.driver import Driver
@@ -94,8 +95,13 @@ class Calibrator:
         self, schemes: Mapping[str, Scheme], global_scales: Mapping[str, float]
     ) -> tuple[set[str], Solutions]:
         """The weights that the text reached, and what gives each one's solution."""
-        journal = self._journal.section("plan", {name: repr(one) for name, one in schemes.items()})
-        driver = Driver(self.decoder, schemes, global_scales, journal, self._progress)
+        journal = self._journal.section(
+            "plan", self._distills, {name: repr(one) for name, one in schemes.items()}
+        )
+        couplings = None
+        if self._distills:
+            couplings = Couplings(self.decoder, schemes, self.windows, journal, self._progress)
+        driver = Driver(self.decoder, schemes, global_scales, couplings, journal, self._progress)
         solved = driver.run(self.windows)
         self.resumed_blocks = driver.resumed_blocks
         if not self._distills:
@@ -106,9 +112,7 @@ class Calibrator:
 
     def _distill(self, distiller: Distiller, solved: Journal) -> Solutions:
         if not distiller.has_scales_to_train:
-            self.warnings.append(
-                "no scale here is fine enough for `distill` to train, so this is `gptq`'s result"
-            )
+            self.warnings.append("no scale here is fine enough for `distill` to train, so none was")
             return solved.solution
         # The layers already fit the first text, so new text teaches more.
         windows = (
@@ -116,7 +120,7 @@ class Calibrator:
         )
         training = solved.section("distill", windows.tolist())
         if not (trained := distiller.run(windows, training, self._progress)):
-            self.warnings.append("`distill` gained nothing on held-out text, so this is `gptq`'s result")
+            self.warnings.append("training the scales gained nothing on held-out text, so it was dropped")
         return lambda weight, scheme: (training if weight.name in trained else solved).solution(
             weight, scheme
         )

@@ -16,7 +16,7 @@ from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 
 from quantize_cli.calibration.devices import Device
-from quantize_cli.calibration.experts import separate_experts
+from quantize_cli.calibration.experts import Expert, separate_experts
 from quantize_cli.calibration.sources import Source, blaming, dense_config
 from quantize_cli.checkpoint.model import Model
 from quantize_cli.compressed.weights import Weight
@@ -81,6 +81,13 @@ class Decoder:
     def outside_blocks(self) -> dict[str, Weight]:
         inside = tuple(f"{self._names[block]}." for block in self.blocks)
         return {name: weight for name, weight in self._weights.items() if not name.startswith(inside)}
+
+    @property
+    def layers_of_every_token(self) -> dict[nn.Module, Weight]:
+        """The layers in the blocks, other than those of routed experts."""
+        inside = [module for block in self.blocks for module in block.modules()]
+        routed = {layer for module in inside if isinstance(module, Expert) for layer in module.children()}
+        return {one: self.layers[one] for one in inside if one in self.layers and one not in routed}
 
     @contextmanager
     def loaded(self, weights: Mapping[str, Weight]) -> Iterator[None]:

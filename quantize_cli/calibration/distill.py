@@ -16,7 +16,7 @@ from quantize_cli.calibration.stages import DISTILL, Progress
 from quantize_cli.numerics.quantized import Quantized
 from quantize_cli.numerics.schemes import Scheme
 
-PACE = 0.015
+PACE = 0.004
 """Adam's first step in the logarithm of a scale, as a share of the weight's relative error."""
 PASSES = 1
 HELD_OUT_SHARE = 16
@@ -50,16 +50,16 @@ class _Product(torch.autograd.Function):
     def forward(context: Any, inputs: Tensor, steps: Tensor, layer: _Layer, transposed: bool) -> Tensor:
         context.save_for_backward(inputs, steps)
         context.layer, context.transposed = layer, transposed
-        weight = (layer.grid.spread(steps) * layer.levels).to(inputs.dtype)
+        weight = layer.grid.spread(steps.to(inputs.dtype)) * layer.levels.to(inputs.dtype)
         return inputs @ (weight if transposed else weight.T)
 
     @staticmethod
     def backward(context: Any, gradients: Tensor) -> tuple[Tensor, Tensor, None, None]:
         (inputs, steps), layer = context.saved_tensors, context.layer
-        weight = (layer.grid.spread(steps) * layer.levels).to(inputs.dtype)
+        weight = layer.grid.spread(steps.to(inputs.dtype)) * layer.levels.to(inputs.dtype)
         rows, columns = (inputs, gradients) if context.transposed else (gradients, inputs)
-        by_value = (rows.flatten(0, -2).T @ columns.flatten(0, -2)).float().mul_(layer.levels)
-        by_block = as_blocks(by_value, layer.grid.scheme).sum((1, 3), keepdim=True)
+        by_value = (rows.flatten(0, -2).T @ columns.flatten(0, -2)).mul_(layer.levels.to(inputs.dtype))
+        by_block = as_blocks(by_value, layer.grid.scheme).sum((1, 3), keepdim=True).float()
         return gradients @ (weight.T if context.transposed else weight), by_block, None, None
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from quantize_cli.calibration import gptq
+from quantize_cli.calibration.coupling import Couplings
 from quantize_cli.calibration.decoders import Decoder
 from quantize_cli.calibration.experts import SeparateExperts, routing
 from quantize_cli.calibration.grids import from_quantized
@@ -31,11 +32,12 @@ class Driver:
         decoder: Decoder,
         schemes: Mapping[str, Scheme],
         global_scales: Mapping[str, float],
+        couplings: Couplings | None,
         journal: Journal,
         progress: Progress,
     ) -> None:
         self._decoder, self._schemes, self._global_scales = decoder, schemes, global_scales
-        self._journal, self._progress = journal, progress
+        self._couplings, self._journal, self._progress = couplings, journal, progress
         self._layers = {module: one for module, one in decoder.layers.items() if one.name in schemes}
         self._moments: Moments | None = None
         self._solved: set[nn.Module] = set()
@@ -122,7 +124,10 @@ class Driver:
             weight = self._decoder.source.read(source).to(self._decoder.device.place, torch.float32)
             weight = weight.T if transposed else weight
             drift, global_scale = moments.drift(weight, outputs), self._global_scales.get(source.name, 1.0)
-            grid, levels = gptq.solve(weight, drift, moments, scheme, global_scale, transposed=transposed)
+            turns = self._couplings and self._couplings.turns(module, weight)
+            grid, levels = gptq.solve(
+                weight, drift, moments, scheme, global_scale, transposed=transposed, turns=turns
+            )
             self._journal.save_solution(source, grid.to_quantized(levels))
             self._mark_solved(module)
             self._progress(SOLVE, self._done_bytes, self._total_bytes)

@@ -1,8 +1,12 @@
 """Round a weight so that its layer's outputs stay close to the original's (GPTQ, arXiv 2210.17323)."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from quantize_cli.calibration.coupling import Share
 from quantize_cli.calibration.grids import Grid, fit_grid, nearest_level
 from quantize_cli.calibration.limits import LARGEST_CORRECTION
 from quantize_cli.calibration.moments import Moments
@@ -16,34 +20,80 @@ SWEEPS = 1
 
 
 def solve(
-    weight: Tensor, drift: Tensor, moments: Moments, scheme: Scheme, global_scale: float, *, transposed: bool
+    weight: Tensor,
+    drift: Tensor,
+    moments: Moments,
+    scheme: Scheme,
+    global_scale: float,
+    *,
+    transposed: bool,
+    turns: Sequence[Sequence[Share]] | None = None,
 ) -> tuple[Grid, Tensor]:
     """The grid and levels of `weight`, which is [outputs, inputs]; the other way round if `transposed`."""
+    order = moments.rising
+    correction = CORRECTION_SHARE * torch.cholesky_solve(drift.T[order], moments.factor)
+    correction = _at_most(correction, LARGEST_CORRECTION * weight.norm(), None)
+    target = weight + correction[order.argsort()].T
+    rounder = _Rounder(moments, scheme, global_scale, transposed)
+    if turns is None:
+        return rounder.round(target)
+    share_left = LARGEST_CORRECTION - correction.norm() / weight.norm().clamp(min=1e-30)
+    return _round_in_turns(target, turns, share_left * weight.norm(dim=1, keepdim=True), rounder)
 
-    def flip(matrix: Tensor) -> Tensor:
-        return matrix.T if transposed else matrix
 
-    order, factor = moments.rising, moments.factor
-    back = order.argsort()
-    correction = CORRECTION_SHARE * torch.cholesky_solve(drift.T[order], factor)
-    correction *= (LARGEST_CORRECTION * weight.norm() / correction.norm().clamp(min=1e-30)).clamp(max=1)
-    # From here on a row holds one input's weights, so that each step reads and writes adjacent memory.
-    target = correction.add_(weight.T[order]).contiguous()
-    # What an error costs once the columns that follow it have made up for it.
-    importance = factor.diagonal().square()[back]
-    grid = fit_grid(flip(target[back].T).contiguous(), flip(importance[None]), scheme, global_scale)
-    steps, zero_points = (flip(grid.spread(one)).T[order] for one in (grid.steps, grid.zero_points))
-    levels = _round_with_feedback(target, steps, zero_points, factor, scheme.element)
-    for _ in range(SWEEPS):
-        _revisit(levels, target, steps, zero_points, moments.damped, scheme.element)
-    return grid, flip(levels[back].T).contiguous()
+def _at_most(moves: Tensor, norm: Tensor, axis: int | None) -> Tensor:
+    return moves * (norm / moves.norm(dim=axis, keepdim=True).clamp(min=1e-30)).clamp(0, 1)
+
+
+class _Rounder:
+    def __init__(self, moments: Moments, scheme: Scheme, global_scale: float, transposed: bool) -> None:
+        self._scheme, self._global_scale, self._transposed = scheme, global_scale, transposed
+        self._order, self._back = moments.rising, moments.rising.argsort()
+        factor, damped = moments.factor, moments.damped
+        # What an error costs once the columns that follow it have made up for it.
+        self._importance = factor.diagonal().square()[self._back][None]
+        self._feedback = (factor / factor.diagonal()).tril_(-1)
+        self._pull = damped / damped.diagonal()[:, None]
+
+    def round(self, target: Tensor) -> tuple[Grid, Tensor]:
+        stored, importance = self._flip(target).contiguous(), self._flip(self._importance)
+        grid = fit_grid(stored, importance, self._scheme, self._global_scale)
+        # From here on a row holds one input's weights, so that each step reads and writes adjacent memory.
+        steps, zero_points, target = (
+            self._flip(one).T[self._order].contiguous()
+            for one in (grid.spread(grid.steps), grid.spread(grid.zero_points), stored)
+        )
+        levels = _round_with_feedback(target, steps, zero_points, self._feedback, self._scheme.element)
+        for _ in range(SWEEPS):
+            _revisit(levels, target, steps, zero_points, self._pull, self._scheme.element)
+        return grid, self._flip(levels[self._back].T).contiguous()
+
+    def _flip(self, matrix: Tensor) -> Tensor:
+        return matrix.T if self._transposed else matrix
+
+
+def _round_in_turns(
+    target: Tensor, turns: Sequence[Sequence[Share]], room: Tensor, rounder: _Rounder
+) -> tuple[Grid, Tensor]:
+    """Each turn's outputs take up the errors of the turns before, within their `room`, and then get scales."""
+    levels, errors, grids, order = torch.empty_like(target), torch.empty_like(target), [], []
+    for turn in turns:
+        outputs = torch.cat([share.outputs for share in turn])
+        moves = torch.cat([share.feedback.T @ errors[share.earlier] for share in turn])
+        grid, levels[outputs] = rounder.round(target[outputs] + _at_most(moves, room[outputs], 1))
+        errors[outputs] = target[outputs] - levels[outputs] * grid.spread(grid.steps)
+        grids.append(grid)
+        order.append(outputs)
+    back = torch.cat(order).argsort()
+    scales = torch.cat([grid.scales for grid in grids])[back]
+    zero_points = torch.cat([grid.zero_points for grid in grids])[back]
+    return replace(grids[0], shape=tuple(target.shape), scales=scales, zero_points=zero_points), levels
 
 
 def _round_with_feedback(
-    target: Tensor, steps: Tensor, zero_points: Tensor, factor: Tensor, element: Element
+    target: Tensor, steps: Tensor, zero_points: Tensor, feedback: Tensor, element: Element
 ) -> Tensor:
     """From the last row to the first, each is rounded after it has taken up the errors before it."""
-    feedback = (factor / factor.diagonal()).tril_(-1)
     levels, errors = torch.empty_like(target), torch.empty_like(target)
     for stop in range(len(target), 0, -COLUMNS_AT_ONCE):
         start = max(stop - COLUMNS_AT_ONCE, 0)
@@ -57,10 +107,9 @@ def _round_with_feedback(
 
 
 def _revisit(
-    levels: Tensor, target: Tensor, steps: Tensor, zero_points: Tensor, damped: Tensor, element: Element
+    levels: Tensor, target: Tensor, steps: Tensor, zero_points: Tensor, pull: Tensor, element: Element
 ) -> None:
     """Round each row again, now that all the others are known. The error can only fall."""
-    pull = damped / damped.diagonal()[:, None]
     errors = target - levels * steps
     for stop in range(len(target), 0, -COLUMNS_AT_ONCE):
         start = max(stop - COLUMNS_AT_ONCE, 0)

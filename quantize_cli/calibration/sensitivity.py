@@ -5,14 +5,13 @@ information. F is kept as a factor for each row and one for each column.
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from quantize_cli.calibration.decoders import Decoder
+from quantize_cli.calibration.gradients import watch_gradients
 from quantize_cli.calibration.stages import SENSITIVITY, Progress
 from quantize_cli.numerics.arrays import dequantize, quantize
 from quantize_cli.numerics.schemes import Scheme
@@ -22,36 +21,17 @@ SAMPLED_ROWS = 96
 
 def measure_fisher(decoder: Decoder, windows: Tensor, progress: Progress) -> dict[str, Tensor]:
     """For each layer's weight, by name, the factors of its rows and then those of its columns."""
-    place, generator = decoder.device.place, torch.Generator().manual_seed(0)
+    place = decoder.device.place
     sums = {weight.name: torch.zeros(sum(weight.shape), device=place) for weight in decoder.layers.values()}
 
-    def watch(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        total = sums[decoder.layers[module].name]
-        output.requires_grad_().register_hook(partial(_add, total, module, inputs[0].detach()))
+    def add(module: nn.Module, inputs: Tensor, gradients: Tensor) -> None:
+        rows, columns = gradients.float().square(), inputs.float().square()
+        if not isinstance(module, nn.Linear):  # A Conv1D stores its weight transposed.
+            rows, columns = columns, rows
+        sums[decoder.layers[module].name] += torch.cat([columns.sum(1) @ rows, rows.sum(1) @ columns])
 
-    with decoder.whole(), ExitStack() as hooks, torch.enable_grad():
-        for module in decoder.layers:
-            hooks.enter_context(module.register_forward_hook(watch))
-        embedding = decoder.model.get_input_embeddings()  # type: ignore[operator]
-        hooks.enter_context(embedding.register_forward_hook(lambda *call: call[2].requires_grad_().clone()))
-        for done, window in enumerate(windows, start=1):
-            logits = decoder.model(window[None].to(place), use_cache=False).logits[0].float()
-            # The Fisher information takes labels that the model itself would choose.
-            draws = torch.rand(len(logits), 1, generator=generator).to(place)
-            cumulative = logits.detach().softmax(-1).cumsum_(-1)
-            labels = torch.searchsorted(cumulative, draws * cumulative[:, -1:]).clamp_(
-                max=logits.shape[1] - 1
-            )
-            nn.functional.cross_entropy(logits, labels[:, 0], reduction="sum").backward()
-            progress(SENSITIVITY, done * len(window), windows.numel())
+    watch_gradients(decoder, decoder.layers, windows, add, SENSITIVITY, progress)
     return {name: (total / windows.numel()).cpu() for name, total in sums.items()}
-
-
-def _add(total: Tensor, module: nn.Module, inputs: Tensor, gradients: Tensor) -> None:
-    rows, columns = (one.flatten(0, -2).float().square() for one in (gradients, inputs))
-    if not isinstance(module, nn.Linear):  # A Conv1D stores its weight transposed.
-        rows, columns = columns, rows
-    total += torch.cat([columns.sum(1) @ rows, rows.sum(1) @ columns])
 
 
 def expected_kl(weight: Tensor, fisher: Tensor, schemes: Sequence[Scheme]) -> list[float]:

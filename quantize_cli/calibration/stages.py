@@ -6,9 +6,10 @@ Progress = Callable[[str, int, int], None]
 
 WRITE_TEXT = "write text"
 SENSITIVITY = "measure sensitivity"
+COUPLING = "measure coupling"
 DISTILL = "distill"
 KL = "measure KL"
-TOKEN_STAGES = (WRITE_TEXT, SENSITIVITY, DISTILL, KL)
+TOKEN_STAGES = (WRITE_TEXT, SENSITIVITY, COUPLING, DISTILL, KL)
 """These count tokens. Every other stage counts bytes."""
 SOLVE = "solve"
 

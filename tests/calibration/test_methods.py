@@ -118,31 +118,35 @@ def test_validate_still_catches_wrong_values_in_calibrated_output(llama, tmp_pat
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral"])
-def test_distill_keeps_the_codes_of_gptq_and_comes_closer(model_type, tmp_path):
-    source = save_model(tmp_path / "model", model_type)
-    for method in ("gptq", "distill"):
-        result = quantized(source, tmp_path / method, method=method, scheme="int2", group=32, samples=64)
-        assert result.warnings == ()
-    before, after = read_tensors(tmp_path / "gptq"), read_tensors(tmp_path / "distill")
+def test_each_stage_of_distill_comes_closer_and_training_keeps_the_codes(model_type, tmp_path, monkeypatch):
+    source, options = save_model(tmp_path / "model", model_type), {"scheme": "int3", "group": 32}
+    quantized(source, tmp_path / "gptq", method="gptq", **options)
+    assert quantized(source, tmp_path / "trained", method="distill", **options).warnings == ()
+    monkeypatch.setattr(distill.Distiller, "has_scales_to_train", False)
+    quantized(source, tmp_path / "coupled", method="distill", **options)
+    before, after = read_tensors(tmp_path / "coupled"), read_tensors(tmp_path / "trained")
     changed = {name.rpartition(".")[2] for name in before if not np.array_equal(before[name], after[name])}
     assert changed == {"weight_scale"}
-    assert_loads_exactly(tmp_path / "distill")
-    trained, solved = divergence(source, tmp_path / "distill", tmp_path / "gptq")
-    assert trained < 0.98 * solved
+    assert_loads_exactly(tmp_path / "trained")
+    trained, coupled, plain = divergence(source, *(tmp_path / one for one in ("trained", "coupled", "gptq")))
+    assert trained < coupled < 0.98 * plain
 
 
-@pytest.mark.parametrize(
-    ("scheme", "pace", "warning"),
-    [("int4", 20, "gained nothing on held-out text"), ("mxfp4", 0.01, "fine enough")],
-)
-def test_where_training_cannot_help_distill_gives_gptqs_result(
-    scheme, pace, warning, llama, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(distill, "PACE", pace)
-    quantized(llama, tmp_path / "gptq", method="gptq", scheme=scheme, samples=4)
-    result = quantized(llama, tmp_path / "distill", method="distill", scheme=scheme, samples=4)
-    assert warning in result.warnings[-1]
-    assert len({(tmp_path / one / "model.safetensors").read_bytes() for one in ("gptq", "distill")}) == 1
+def test_training_that_does_harm_is_dropped(llama, tmp_path, monkeypatch):
+    for name, pace in (("wild", 20), ("idle", 0)):
+        monkeypatch.setattr(distill, "PACE", pace)
+        (warning,) = quantized(llama, tmp_path / name, method="distill", group=32, samples=4).warnings
+        assert "gained nothing on held-out text" in warning
+    assert len({(tmp_path / one / "model.safetensors").read_bytes() for one in ("wild", "idle")}) == 1
+
+
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+def test_scales_of_eight_bits_are_not_trained(scheme, llama, tmp_path):
+    calibrated, plain, result = beside_search(llama, tmp_path, "distill", scheme=scheme)
+    assert "fine enough" in result.warnings[-1]
+    assert_loads_exactly(calibrated)
+    ours, theirs = divergence(llama, calibrated, plain)
+    assert ours < 0.9 * theirs
 
 
 @pytest.mark.parametrize("transposed", [False, True])

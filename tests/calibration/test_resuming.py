@@ -59,12 +59,14 @@ def test_interrupted_training_goes_on_to_the_same_bytes(llama, tmp_path):
     assert folder_contents(tmp_path / "out") == folder_contents(tmp_path / "whole")
 
 
-def test_sensitivity_is_not_measured_twice(llama, tmp_path):
-    stages = set()
-    interrupt(llama, tmp_path / "out", target_bits=4)
-    result = run(llama, tmp_path / "out", lambda stage, *_: stages.add(stage), target_bits=4)
+def test_nothing_is_measured_twice(llama, tmp_path):
+    first, second, options = set(), set(), {"target_bits": 4, "method": "distill"}
+    run(llama, tmp_path / "whole", lambda stage, *_: first.add(stage), **options)
+    interrupt(llama, tmp_path / "out", **options)
+    result = run(llama, tmp_path / "out", lambda stage, *_: second.add(stage), **options)
     assert result.calibration.resumed_blocks == 2
-    assert "measure sensitivity" not in stages
+    assert first - second == {"measure sensitivity", "measure coupling"}
+    assert folder_contents(tmp_path / "out") == folder_contents(tmp_path / "whole")
 
 
 def test_a_killed_process_resumes(llama, tmp_path):
@@ -84,7 +86,9 @@ def test_a_killed_process_resumes(llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"scheme": "int3"}, {"samples": 6}, {"ignore": ["*.o_proj"]}, "weights"], ids=str
+    "change",
+    [{"scheme": "int3"}, {"samples": 6}, {"method": "distill"}, {"ignore": ["*.o_proj"]}, "weights"],
+    ids=str,
 )
 def test_work_for_other_input_is_not_used(change, llama, tmp_path):
     source = shutil.copytree(llama, tmp_path / "model")

@@ -1,0 +1,108 @@
+"""Which outputs of a layer can make up for each other's errors (after YAQA, arXiv 2505.22988).
+
+To second order, errors E in a weight add KL in proportion to tr(Eᵀ G E H). GPTQ takes G to be the identity.
+Here G is the second moment of the outputs' gradients, kept in square bands along its diagonal.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from quantize_cli.calibration.decoders import Decoder
+from quantize_cli.calibration.gradients import watch_gradients
+from quantize_cli.calibration.journal import Journal
+from quantize_cli.calibration.stages import COUPLING, Progress
+from quantize_cli.errors import SystemFailureError
+from quantize_cli.numerics.schemes import Scheme
+
+SAMPLES = 32
+BAND = 1024
+TURNS = 16
+LOUDEST_TOKEN = 2.0
+"""In times the mean energy of a window's gradients."""
+DAMPING = 0.7
+"""As a share of each diagonal entry. Gradients differ far more from one text to another than inputs do."""
+LEAST_COST = 0.05
+"""Of the mean diagonal. An output that the text barely uses would otherwise take on any amount of error."""
+
+
+class Share(NamedTuple):
+    """The outputs of one band that are rounded in one turn."""
+
+    outputs: Tensor
+    earlier: Tensor
+    feedback: Tensor
+    """[earlier, outputs]: how far each earlier error moves each of these outputs' weights."""
+
+
+class Couplings:
+    """Making one measures them, unless the journal holds them already."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        schemes: Mapping[str, Scheme],
+        windows: Tensor,
+        journal: Journal,
+        progress: Progress,
+    ) -> None:
+        self._journal = journal
+        # An expert sees too few tokens, and a scale that spans outputs cannot be fitted turn by turn.
+        self._names = {
+            module: weight.name
+            for module, weight in decoder.layers_of_every_token.items()
+            if isinstance(module, nn.Linear)
+            and (scheme := schemes.get(weight.name))
+            and scheme.block.granularity in ("group", "channel")
+            and not scheme.block.row_axis(weight.shape)
+        }
+        if not all(journal.load(_key(name)) for name in self._names.values()):
+            self._measure(decoder, windows[:SAMPLES], progress)
+
+    def _measure(self, decoder: Decoder, windows: Tensor, progress: Progress) -> None:
+        sums: dict[nn.Module, dict[str, Tensor]] = {module: {} for module in self._names}
+
+        def add(module: nn.Module, _inputs: Tensor, gradients: Tensor) -> None:
+            energy = gradients.float().square().mean(1, keepdim=True)
+            softened = (LOUDEST_TOKEN * energy.mean() / energy.clamp(min=1e-30)).clamp(max=1).sqrt()
+            for number, band in enumerate((gradients * softened.to(gradients.dtype)).split(BAND, 1)):
+                sums[module][str(number)] = (band.T @ band).float().add_(sums[module].get(str(number), 0))
+
+        watch_gradients(decoder, self._names, windows, add, COUPLING, progress)
+        for module, name in self._names.items():
+            self._journal.save(_key(name), {key: one.bfloat16() for key, one in sums.pop(module).items()})
+
+    def turns(self, module: nn.Module, weight: Tensor) -> list[list[Share]] | None:
+        if (name := self._names.get(module)) is None:
+            return None
+        if (bands := self._journal.load(_key(name))) is None:
+            raise SystemFailureError(f"lost the measurements of {name} during the run; run qz again")
+        ordered = [bands[key].to(weight.device, torch.float32) for key in sorted(bands, key=int)]
+        return plan_turns(ordered, weight) if ordered else None
+
+
+def plan_turns(bands: Sequence[Tensor], weight: Tensor) -> list[list[Share]]:
+    """The costliest outputs go first, since all the others can then make up for them."""
+    sizes = weight.square().mean(1).split([len(band) for band in bands])
+    shares = [_shares(band, sizes[number], number * BAND) for number, band in enumerate(bands)]
+    return [list(turn) for turn in zip(*shares, strict=True) if any(len(one.outputs) for one in turn)]
+
+
+def _shares(band: Tensor, sizes: Tensor, first: int) -> Iterator[Share]:
+    band = band if band.isfinite().all() else torch.zeros_like(band)
+    rising = (band.diagonal() * sizes).argsort(stable=True)
+    spread = (band.diagonal() + LEAST_COST * band.diagonal().mean()).sqrt().clamp(min=1e-15)[rising]
+    correlation = band[rising][:, rising] / spread / spread[:, None]
+    factor = torch.linalg.cholesky(correlation.fill_diagonal_(1 + DAMPING)) * spread[:, None]
+    outputs = rising + first
+    for turn in reversed(range(TURNS)):
+        start, stop = turn * len(band) // TURNS, (turn + 1) * len(band) // TURNS
+        own, earlier = factor[start:stop, start:stop], factor[stop:, start:stop]
+        feedback = torch.linalg.solve_triangular(own, earlier, upper=False, left=False)
+        yield Share(outputs[start:stop], outputs[stop:], feedback)
+
+
+def _key(name: str) -> str:
+    return f"coupling {name}"
