@@ -75,7 +75,7 @@ class _Rounder:
 def _round_in_turns(
     target: Tensor, turns: Sequence[Sequence[Share]], room: Tensor, rounder: _Rounder
 ) -> tuple[Grid, Tensor]:
-    """Each turn's outputs take up the errors of the turns before, within their `room`, and then get scales."""
+    """Each turn's outputs take up earlier turns' errors, within their `room`, and then get scales."""
     levels, errors, grids, order = torch.empty_like(target), torch.empty_like(target), [], []
     for turn in turns:
         outputs = torch.cat([share.outputs for share in turn])

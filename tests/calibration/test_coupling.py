@@ -26,7 +26,8 @@ def errors_of(weight, scheme, turns):
 
 def test_feedback_is_the_least_squares_answer_to_the_earlier_errors():
     (band,) = bands_of(torch.randn(200, 8) @ torch.randn(8, 40) * torch.rand(40).add(0.5))
-    damped = band + coupling.DAMPING * band.diagonal().diag()
+    diagonal = band.diagonal() + coupling.LEAST_COST * band.diagonal().mean()
+    damped = band.diagonal_scatter((1 + coupling.DAMPING) * diagonal)
     turns = coupling.plan_turns([band], torch.randn(40, 16))
     errors, done = torch.zeros(40), torch.zeros(40, dtype=torch.bool)
     for (share,) in turns:

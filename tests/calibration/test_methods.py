@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from quantize_cli import (
     quantize_checkpoint,
     validate_checkpoint,
 )
-from quantize_cli.calibration import distill
+from quantize_cli.calibration import distill, gptq
 from quantize_cli.calibration.decoders import Decoder
 from quantize_cli.calibration.grids import from_quantized
 from quantize_cli.numerics.arrays import quantize
@@ -118,18 +119,33 @@ def test_validate_still_catches_wrong_values_in_calibrated_output(llama, tmp_pat
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral"])
-def test_each_stage_of_distill_comes_closer_and_training_keeps_the_codes(model_type, tmp_path, monkeypatch):
-    source, options = save_model(tmp_path / "model", model_type), {"scheme": "int3", "group": 32}
-    quantized(source, tmp_path / "gptq", method="gptq", **options)
-    assert quantized(source, tmp_path / "trained", method="distill", **options).warnings == ()
+def test_coupling_alone_comes_closer_than_gptq(model_type, tmp_path, monkeypatch):
+    source = save_model(tmp_path / "model", model_type)
     monkeypatch.setattr(distill.Distiller, "has_scales_to_train", False)
-    quantized(source, tmp_path / "coupled", method="distill", **options)
-    before, after = read_tensors(tmp_path / "coupled"), read_tensors(tmp_path / "trained")
+    for method in ("gptq", "distill"):
+        quantized(source, tmp_path / method, method=method, scheme="int3", group=32)
+    coupled, plain = divergence(source, tmp_path / "distill", tmp_path / "gptq")
+    assert coupled < 0.98 * plain
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_training_keeps_the_codes_and_mends_scales_that_are_off(model_type, tmp_path, monkeypatch):
+    source, solve = save_model(tmp_path / "model", model_type), gptq.solve
+
+    def solve_badly(*arguments, **keywords):
+        grid, levels = solve(*arguments, **keywords)
+        return replace(grid, scales=grid.scales * 1.1), levels
+
+    monkeypatch.setattr(gptq, "solve", solve_badly)
+    assert quantized(source, tmp_path / "trained", method="distill", group=32).warnings == ()
+    monkeypatch.setattr(distill.Distiller, "has_scales_to_train", False)
+    quantized(source, tmp_path / "solved", method="distill", group=32)
+    before, after = read_tensors(tmp_path / "solved"), read_tensors(tmp_path / "trained")
     changed = {name.rpartition(".")[2] for name in before if not np.array_equal(before[name], after[name])}
     assert changed == {"weight_scale"}
     assert_loads_exactly(tmp_path / "trained")
-    trained, coupled, plain = divergence(source, *(tmp_path / one for one in ("trained", "coupled", "gptq")))
-    assert trained < coupled < 0.98 * plain
+    trained, solved = divergence(source, tmp_path / "trained", tmp_path / "solved")
+    assert trained < 0.95 * solved
 
 
 def test_training_that_does_harm_is_dropped(llama, tmp_path, monkeypatch):
