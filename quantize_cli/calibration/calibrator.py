@@ -17,7 +17,6 @@ from quantize_cli.calibration.journal import Journal
 from quantize_cli.calibration.sources import load_tokenizer
 from quantize_cli.calibration.stages import Progress
 from quantize_cli.compressed.weights import Weight
-from quantize_cli.errors import InputError
 from quantize_cli.numerics.quantized import Quantized
 from quantize_cli.numerics.schemes import Scheme
 from quantize_cli.planning.policy import SENSITIVITY_SAMPLES, Policy
@@ -45,13 +44,7 @@ class Calibrator:
     def _read(self, path: Path) -> Tensor:
         count = self._samples * (2 if self._distills else 1)
         windows = text.read_windows(path, self._tokenizer, count, self._length, self.decoder.vocabulary)
-        if windows.shape[1] < self._length:
-            raise InputError(
-                f"--text {path}: holds {windows.numel()} tokens, and one window takes {self._length}; "
-                "give more text, or drop --text to have the model write its own"
-            )
-        if len(windows) < count:
-            self.warnings.append(f"--text {path} fills only {len(windows)} of the {count} windows wanted")
+        self.warnings += text.shortfall(path, windows, count, self._length)
         return windows
 
     def _written(self, seed: int) -> Tensor:

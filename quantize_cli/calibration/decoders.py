@@ -4,7 +4,7 @@ import inspect
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -60,11 +60,12 @@ class Decoder:
         separate_experts(model, stored)
         self._weights = _match(model, stored, source.model, option)
         uses = Counter(weight.name for weight in self._weights.values())
+        samples = {type(one): one for one in model.modules() if isinstance(one, nn.Linear | Conv1D)}
+        products = {kind for kind, module in samples.items() if _is_plain_product(module)}
         self.layers: dict[nn.Module, Weight] = {
             module: weight
             for name, module in model.named_modules()
-            if isinstance(module, nn.Linear | Conv1D)
-            and uses[(weight := self._weights[f"{name}.weight"]).name] == 1
+            if type(module) in products and uses[(weight := self._weights[f"{name}.weight"]).name] == 1
         }
         """The modules that multiply their input by a weight of their own, so not a tied head."""
         self._names = {module: name for name, module in model.named_modules()}
@@ -116,6 +117,21 @@ class Decoder:
                 f"{weight.name} holds NaN, infinite or huge values; the source is damaged"
             )
         return values
+
+
+def _is_plain_product(module: nn.Linear | Conv1D) -> bool:
+    """A subclass may do anything, as some routers do, so it is tried on random values."""
+    if type(module) in (nn.Linear, Conv1D):
+        return True
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    parameters = {name: draw(one.shape) for name, one in module.named_parameters()}
+    inputs = draw(2, module.weight.shape[1])
+    try:
+        found = torch.func.functional_call(module, parameters, inputs)
+        expected = nn.functional.linear(inputs, parameters["weight"], parameters.get("bias"))
+        return torch.allclose(found, expected, atol=1e-2)
+    except Exception:
+        return False
 
 
 @contextmanager

@@ -43,6 +43,8 @@ class Driver:
         self._solved: set[nn.Module] = set()
         self._done_bytes, self._total_bytes = 0, sum(weight.size for weight in self._layers.values())
         self.resumed_blocks = 0
+        self._hidden_state_is_all = True
+        """Whether the blocks so far hand on nothing else. If they do, a resumed run must replay them."""
 
     def run(self, windows: Tensor) -> set[str]:
         """Put each solution in the journal, and give the names of their weights."""
@@ -54,7 +56,7 @@ class Driver:
         with decoder.loaded(decoder.outside_blocks), self._pauses(), closing(Lockstep(passes)) as runs:
             for number, block in enumerate(decoder.blocks):
                 self._solve_until(runs, block)
-                if number < self.resumed_blocks:
+                if number < self.resumed_blocks and self._hidden_state_is_all:
                     runs.resume(_skip(state, len(passes), decoder.device.place))
                 else:
                     state = {}
@@ -79,7 +81,9 @@ class Driver:
             runs.resume([None] * len(runs.calls))
             self._solve_until(runs, block)
         self._moments = None
-        self._save(number + 1, [call.arguments[0] for call in runs.calls])
+        self._hidden_state_is_all &= all(call.arguments[1] for call in runs.calls)
+        if number >= self.resumed_blocks:
+            self._save(number + 1, [call.arguments[0] for call in runs.calls])
         runs.resume([None] * len(runs.calls))
 
     def _solve_until(self, runs: Lockstep, stop: nn.Module | None) -> None:
@@ -155,11 +159,13 @@ class Driver:
             yield from both
 
     def _save(self, blocks: int, outputs: Sequence[Any]) -> None:
-        """A block returns its hidden states, alone or first in a tuple whose other items are not needed."""
+        """A block returns its hidden states, alone or first in a tuple."""
         is_plain = isinstance(outputs[0], Tensor)
         state = {str(index): output if is_plain else output[0] for index, output in enumerate(outputs)}
         state["solved"] = torch.tensor([module in self._solved for module in self._layers], dtype=torch.bool)
-        state["counts"] = torch.tensor([blocks, 0 if is_plain else len(outputs[0])])
+        state["counts"] = torch.tensor(
+            [blocks, 0 if is_plain else len(outputs[0]), self._hidden_state_is_all]
+        )
         self._journal.save(_STATE, state)
 
     def _restore(self) -> dict[str, Tensor]:
@@ -170,7 +176,7 @@ class Driver:
             return {}
         for module in solved:
             self._mark_solved(module)
-        self.resumed_blocks = int(state["counts"][0])
+        self.resumed_blocks, self._hidden_state_is_all = int(state["counts"][0]), bool(state["counts"][2])
         return state
 
 
@@ -179,8 +185,16 @@ def _enter_block(block: nn.Module, *arguments: Any, **keywords: Any) -> Any:
     if (saved := pause(block)) is not None:
         return saved
     output = type(block).forward(block, *arguments, **keywords)
-    pause(block, output)
+    returns_more = not isinstance(output, Tensor) and any(one is not None for one in output[1:])
+    pause(block, output, not returns_more and _holds_no_state((*arguments, *keywords.values())))
     return output
+
+
+def _holds_no_state(argument: object) -> bool:
+    """A block could leave something for later ones in any other object, as shared keys and values are."""
+    if isinstance(argument, tuple):
+        return all(map(_holds_no_state, argument))
+    return argument is None or isinstance(argument, Tensor | int | float | str)
 
 
 def _skip(state: Mapping[str, Tensor], passes: int, place: torch.device) -> Iterator[Any]:

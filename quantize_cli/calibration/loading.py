@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from quantize_cli.calibration.sources import Source, blaming, dense_config, describe
+from quantize_cli.calibration.sources import Source, ask_for_logits_alone, blaming, dense_config, describe
 from quantize_cli.checkpoint.model import CONFIG_NAME, Model
 
 Problem = tuple[str, str]
@@ -58,8 +58,9 @@ def load_original(source: Source) -> Any:
     return model
 
 
-def in_f32(model: Any, place: torch.device) -> Any:
-    """transformers refuses to cast a quantized model, though this one's weights are already expanded."""
+def ready_to_run(model: Any, place: torch.device) -> Any:
+    """In F32. transformers refuses to cast a quantized model, though this one's weights are expanded."""
+    ask_for_logits_alone(model.config)
     return torch.nn.Module.to(model, place, torch.float32)
 
 

@@ -64,7 +64,18 @@ def dense_config(model: Model) -> Any:
             f"{model_type}; upgrade transformers"
         )
     with _clean_copy(replace(model, side_files={})) as folder, blaming(model, "read its config.json"):
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config._attn_implementation = None  # The one that it was trained with may need a GPU.
+    ask_for_logits_alone(config)
+    return config
+
+
+def ask_for_logits_alone(config: Any) -> None:
+    """A config that was saved during training may still ask for more, or for another form."""
+    config.return_dict = True
+    for name in ("output_router_logits", "output_attentions", "output_hidden_states"):
+        if getattr(config, name, False):
+            setattr(config, name, False)
 
 
 def load_tokenizer(model: Model) -> Any | None:

@@ -23,7 +23,8 @@ JSONL_ENDINGS = (".jsonl", ".ndjson", ".json")
 
 
 def window_length(config: Any) -> int:
-    return min(WINDOW, getattr(config, "max_position_embeddings", None) or WINDOW)
+    stated = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    return min([WINDOW, *(length for length in stated if length and length > 0)])
 
 
 def opening_tokens(tokenizer: Any | None) -> list[int]:
@@ -56,6 +57,25 @@ def read_windows(path: Path, tokenizer: Any | None, count: int, length: int, voc
     return windows
 
 
+def require_file(path: Path) -> None:
+    """It opens nothing, since a pipe can be read only once."""
+    if path.is_dir() or not path.exists():
+        cause = "Is a directory" if path.is_dir() else "No such file"
+        raise InputError(f"--text {path}: {cause}; give a text or JSONL file")
+
+
+def shortfall(path: Path, windows: Tensor, count: int, length: int) -> list[str]:
+    """A warning if there are fewer than `count` windows. Less than one is refused."""
+    if windows.shape[1] < length:
+        raise InputError(
+            f"--text {path}: holds {windows.numel()} tokens, and one window takes {length}; "
+            "give more text, or drop --text to have the model write its own"
+        )
+    if len(windows) < count:
+        return [f"--text {path} fills only {len(windows)} of the {count} windows wanted"]
+    return []
+
+
 def checksum(windows: Tensor) -> str:
     """Of the first window, so that it tells one text from another whatever the number of windows."""
     return xxhash.xxh3_64_hexdigest(windows[0].numpy().astype("<i8").tobytes())
@@ -64,11 +84,10 @@ def checksum(windows: Tensor) -> str:
 def _tokens(path: Path, tokenizer: Any) -> Iterator[list[int]]:
     split = _records if path.suffix.lower() in JSONL_ENDINGS else _pieces
     with system_failures(path):
+        require_file(path)
         try:
             with path.open(encoding="utf-8-sig") as file:
                 yield from split(file, tokenizer, f"--text {path}")
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
-            raise InputError(f"--text {path}: {error.strerror}; give a text or JSONL file") from None
         except UnicodeDecodeError:
             raise InputError(f"--text {path}: is not UTF-8 text; save it as UTF-8") from None
 
@@ -114,10 +133,23 @@ def _render_chat(messages: list[Any], tokenizer: Any, place: str) -> str:
         isinstance(one, dict) and "role" in one and {"content", "tool_calls"} & {*one} for one in messages
     ):
         raise InputError(f'{place}: each message needs a "role" and a "content"')
+    messages = [one | {"content": _content(one.get("content"), place)} for one in messages]
     try:
         return str(tokenizer.apply_chat_template(messages, tokenize=False))
     except Exception as error:  # A template may raise anything.
         raise InputError(f"{place}: the model's chat template refuses it: {describe(error)}") from None
+
+
+def _content(content: object, place: str) -> str:
+    """Chat logs also hold it as null, or as a list of parts, which a template would print as Python does."""
+    match content:
+        case None:
+            return ""
+        case str(text) | {"type": "text", "text": str(text)}:
+            return text
+        case [*parts] if not any(isinstance(part, list) for part in parts):
+            return "".join(_content(part, place) for part in parts)
+    raise InputError(f'{place}: a message\'s "content" must be a string, or a list of text parts')
 
 
 def _encode(tokenizer: Any, text: str) -> list[int]:

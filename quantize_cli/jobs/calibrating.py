@@ -14,6 +14,7 @@ from quantize_cli.calibration.decoders import Decoder
 from quantize_cli.calibration.devices import choose_device, using_torch
 from quantize_cli.calibration.journal import Journal
 from quantize_cli.calibration.stages import unreported
+from quantize_cli.calibration.text import require_file
 from quantize_cli.checkpoint.model import POLICY_NAME, Model
 from quantize_cli.checkpoint.publishing import work_folder
 from quantize_cli.checkpoint.tensors import TensorInfo
@@ -38,6 +39,8 @@ def open_calibration(
     source: Input, policy: Policy, target: Path | None, runner: Runner, threads: int | None
 ) -> Iterator["Calibrating"]:
     """Without a `target`, as in a dry run, no work is kept."""
+    if policy.text is not None:
+        require_file(policy.text)
     with using_torch(threads):
         # This refuses a model of the wrong kind from its headers, before any download.
         _decoder(source.model, policy)

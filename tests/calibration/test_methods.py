@@ -247,6 +247,35 @@ def test_a_source_with_byte_order_marks_gives_the_same_weights(llama, tmp_path):
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in "ab"}) == 1
 
 
+def test_a_config_that_was_saved_during_training_gives_the_same_weights(tmp_path):
+    source = save_model(tmp_path / "model", "mixtral")
+    quantized(source, tmp_path / "a", method="distill", samples=2)
+    left_on = {"output_router_logits": True, "return_dict": False, "output_hidden_states": True}
+    config = json.loads((source / "config.json").read_text()) | left_on
+    (source / "config.json").write_text(json.dumps(config))
+    quantized(source, tmp_path / "b", method="distill", samples=2)
+    assert validate_checkpoint(tmp_path / "b", kl=True).passed
+    (source / "config.json").write_text(json.dumps(config | {"attn_implementation": "flash_attention_2"}))
+    quantized(source, tmp_path / "c", method="distill", samples=2)
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in "abc"}) == 1
+
+
+@pytest.mark.parametrize(("model_type", "unreached"), [("phimoe", 2), ("falcon", 0)])
+def test_a_subclass_of_linear_is_solved_only_if_it_just_multiplies(model_type, unreached, tmp_path):
+    source = save_model(tmp_path / "model", model_type)
+    policy = write_policy(tmp_path, rule("*.gate", "int8") if unreached else "group = 32")
+    options = {"method": "distill", "target_bits": 5, "samples": 2, "runtime": "qz", "policy": policy}
+    listed = quantized(source, tmp_path / "out", **options).calibration.uncalibrated
+    assert [name.split(".")[-2] for name in listed] == ["gate"] * unreached
+
+
+def test_windows_fit_a_context_that_the_config_names_otherwise(tmp_path):
+    source = save_model(tmp_path / "model", "mpt", max_seq_len=48)
+    assert (
+        quantized(source, tmp_path / "out", method="gptq", samples=2, runtime="qz").calibration.tokens == 96
+    )
+
+
 def test_the_manifest_names_the_text_by_its_checksum_alone(llama, tmp_path):
     (tmp_path / "private.txt").write_text(prose(500))
     result = quantized(llama, tmp_path / "out", method="gptq", text=tmp_path / "private.txt", samples=3)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from quantize_cli import Options, OutputError, quantize_checkpoint
 from quantize_cli.calibration import gptq
@@ -42,6 +43,37 @@ def test_an_interrupted_run_goes_on_from_its_last_block_to_the_same_bytes(model_
     assert "write text" not in stages
     assert folder_contents(tmp_path / "out") == folder_contents(tmp_path / "whole")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "out", "whole"]
+
+
+SHARED_KEYS = {
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "vocab_size_per_layer_input": 200,
+    "global_head_dim": 16,
+}
+ROUTER_STATE = {"num_experts_per_tok": 1, "router_hidden_size": 32, "num_key_value_heads": 2}
+
+
+@pytest.mark.parametrize(("model_type", "settings"), [("gemma4_text", SHARED_KEYS), ("zaya", ROUTER_STATE)])
+def test_blocks_that_hand_on_more_than_their_hidden_state_resume_too(model_type, settings, tmp_path):
+    source = save_model(tmp_path / "model", model_type, num_hidden_layers=4, **settings)
+    run(source, tmp_path / "whole")
+    interrupt(source, tmp_path / "out", share=0.6)
+    interrupt(source, tmp_path / "out", share=0.9)
+    assert run(source, tmp_path / "out").calibration.resumed_blocks == 3
+    assert folder_contents(tmp_path / "out") == folder_contents(tmp_path / "whole")
+
+
+def test_plain_blocks_that_are_finished_do_not_run_again(llama, tmp_path, monkeypatch):
+    interrupt(llama, tmp_path / "out")
+    forward, blocks = LlamaDecoderLayer.forward, set()
+    monkeypatch.setattr(
+        LlamaDecoderLayer,
+        "forward",
+        lambda self, *some, **more: blocks.add(self) or forward(self, *some, **more),
+    )
+    run(llama, tmp_path / "out")
+    assert [block.self_attn.layer_idx for block in blocks] == [2]
 
 
 def test_interrupted_training_goes_on_to_the_same_bytes(llama, tmp_path):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from quantize_cli import InputError, Options, quantize_checkpoint
+from quantize_cli import InputError, Options, plan_checkpoint, quantize_checkpoint
 from quantize_cli.calibration import text
 from quantize_cli.calibration.sources import load_tokenizer
 from quantize_cli.checkpoint.opening import open_model
@@ -45,6 +45,18 @@ def test_records_are_joined_and_chats_take_the_models_template(encoding, newline
     assert read(path, tokenizer, length=64) == [[20, 21, 2, 3, 10, 2, 4, 11, 12, 2, 22, 0, 2]]
 
 
+def test_content_may_be_null_or_a_list_of_text_parts(tokenizer, tmp_path):
+    parts = [{"type": "text", "text": "w10 "}, {"type": "text", "text": "w11"}]
+    messages = [{"role": "user", "content": parts}, {"role": "assistant", "content": None}]
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"messages": messages}))
+    assert read(path, tokenizer, length=64) == [[3, 10, 11, 2, 4, 2]]
+
+
+def test_a_dry_run_notices_a_missing_file(llama, tmp_path):
+    with pytest.raises(InputError, match="No such file"):
+        plan_checkpoint(llama, Options(method="gptq", text=tmp_path / "absent.txt"))
+
+
 def test_a_file_is_read_only_as_far_as_it_is_needed(tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(text, "PLAIN_PIECE", 100)
     (path := tmp_path / "a.txt").write_bytes(prose(9000).encode() + b"\xff")
@@ -64,9 +76,14 @@ def test_a_file_is_read_only_as_far_as_it_is_needed(tokenizer, tmp_path, monkeyp
         ("a.jsonl", b'{"text": 5}', "line 1: needs an object"),
         ("a.jsonl", b"[" * 100_000, "line 1: is not JSON"),
         ("a.jsonl", b'{"messages": [{"from": "human", "value": "w10"}]}', 'needs a "role" and a "content"'),
+        (
+            "a.jsonl",
+            b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}',
+            "list of text parts",
+        ),
         ("a.jsonl", b" " * (text.LONGEST_LINE + 1), "past the limit"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_bad_text_is_refused_with_its_place(name, content, cause, tokenizer, tmp_path):
     if content is not None:

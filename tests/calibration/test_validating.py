@@ -111,13 +111,27 @@ def test_kl_is_measured_on_text_that_calibration_did_not_see(llama, tmp_path, mo
 
 def test_kl_on_the_calibration_text_gets_a_warning(llama, tmp_path):
     for seed in (0, 1):
-        (tmp_path / f"{seed}.txt").write_text(prose(500, seed))
+        (tmp_path / f"{seed}.txt").write_text(prose(1100, seed))
     quantized(llama, tmp_path / "out", method="gptq", text=tmp_path / "0.txt", samples=2)
     seen, unseen = (
         validate_checkpoint(tmp_path / "out", kl=True, text=tmp_path / f"{n}.txt") for n in (0, 1)
     )
     assert "calibrated on this --text" in seen.warnings[0]
     assert unseen.warnings == ()
+
+
+def test_kl_warns_of_little_text_and_refuses_less_than_a_window(output, tmp_path):
+    (path := tmp_path / "a.txt").write_text(prose(63))
+    with pytest.raises(InputError, match="holds 63 tokens, and one window takes 64"):
+        validate_checkpoint(output, max_kl=1, text=path)
+    path.write_text(prose(130))
+    (warning,) = validate_checkpoint(output, max_kl=1, text=path).warnings
+    assert "fills only 2 of the 16 windows" in warning
+
+
+def test_kl_against_a_source_with_another_vocabulary_is_a_fault(output, tmp_path):
+    faults = validate_checkpoint(output, source=save_model(tmp_path, vocab_size=300), kl=True).faults
+    assert "another architecture or vocabulary" in next(one.message for one in faults if one.check == "kl")
 
 
 def test_kl_without_its_source_is_a_fault(tmp_path):

@@ -6,7 +6,8 @@ import tokenizers
 import torch
 import transformers
 
-from tests.loaders.architectures import SPECIMENS, VOCABULARY
+from tests.loaders.architectures import CAUSAL, SPECIMENS, VOCABULARY, Specimen
+from tests.loaders.architectures import tokens as token_inputs
 from tests.support.loading import load
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<user>", "<assistant>"]
@@ -17,7 +18,8 @@ CHAT = "{% for m in messages %}<{{ m.role }}> {{ m.content }} </s> {% endfor %}"
 
 def save_model(folder, model_type="llama", *, opens_with_bos=False, chat=CHAT, **settings):
     """Its weights are large enough for its predictions to depend on them."""
-    SPECIMENS[model_type].save(folder, **{"initializer_range": 0.1} | settings)
+    specimen = SPECIMENS.get(model_type) or Specimen(model_type, "decoder", CAUSAL, token_inputs)
+    specimen.save(folder, **{"initializer_range": 0.1} | settings)
     vocabulary = {word: number for number, word in enumerate(SPECIAL + WORDS)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()

@@ -7,7 +7,7 @@ from quantize_cli.calibration import sampling, text
 from quantize_cli.calibration.decoders import decoder_config
 from quantize_cli.calibration.devices import choose_device, using_torch
 from quantize_cli.calibration.fidelity import compare_models
-from quantize_cli.calibration.loading import in_f32, load_and_check, load_original
+from quantize_cli.calibration.loading import load_and_check, load_original, ready_to_run
 from quantize_cli.calibration.sources import load_tokenizer
 from quantize_cli.calibration.stages import unreported
 from quantize_cli.checkpoint.model import CONFIG_NAME, Model
@@ -31,6 +31,7 @@ class Running:
         self._place = choose_device(trial.device_name).place
         self._source = open_model(source.location) if source and trial.measures_kl else None
         self._tokenizer = self._windows = None
+        self._warnings: list[str] = []
         if self._source is not None:
             with using_torch(threads):
                 config = decoder_config(self._source, "--kl")
@@ -39,6 +40,7 @@ class Running:
                     self._windows = text.read_windows(
                         trial.text_path, self._tokenizer, WINDOWS, self._length, config.vocab_size
                     )
+                    self._warnings = text.shortfall(trial.text_path, self._windows, WINDOWS, self._length)
 
     def check(self, model: Model | None, manifest: Manifest | None, findings: Findings) -> Fidelity | None:
         """`model` is None for a checkpoint that qz itself cannot read."""
@@ -48,22 +50,28 @@ class Running:
                 return None
             if loaded is None or self._source is None:
                 why = "the checkpoint does not load" if loaded is None else "the source was not read"
-                findings.skipped("kl", f"it cannot be measured, since {why}")
-                findings.fault("kl", "--kl", f"cannot be measured, since {why}")
+                _cannot_measure(why, findings)
                 return None
             return self._measure(self._source, loaded, manifest, findings)
 
     def _measure(
         self, source: Model, loaded: Any, manifest: Manifest | None, findings: Findings
     ) -> Fidelity | None:
-        original, windows = in_f32(load_original(torch_source(source)), self._place), self._windows
+        original, windows = ready_to_run(load_original(torch_source(source)), self._place), self._windows
+        if (type(original), original.config.vocab_size) != (
+            type(loaded),
+            getattr(loaded.config, "vocab_size", 0),
+        ):
+            _cannot_measure("the source has another architecture or vocabulary", findings)
+            return None
+        findings.warnings += self._warnings
         if windows is None:
             windows = sampling.write_windows(
                 original, self._tokenizer, WINDOWS, self._length, sampling.VALIDATION_SEED, self._progress
             )
         elif manifest and manifest.options.get("text_checksum") == text.checksum(windows):
             findings.warnings.append("the model was calibrated on this --text, so its KL here flatters it")
-        figures = compare_models(original, in_f32(loaded, self._place), windows, self._progress)
+        figures = compare_models(original, ready_to_run(loaded, self._place), windows, self._progress)
         if not all(map(math.isfinite, figures)):
             findings.skipped("kl", "the output is not finite")
             findings.fault("kl", "--kl", "the model's predictions are not finite")
@@ -72,6 +80,11 @@ class Running:
         findings.checked("kl", f"both models ran on {windows.numel():,} tokens of {where}")
         path = None if self._windows is None else str(self._trial.text_path)
         return Fidelity(*figures, tokens=windows.numel(), text=path)
+
+
+def _cannot_measure(why: str, findings: Findings) -> None:
+    findings.skipped("kl", f"it cannot be measured, since {why}")
+    findings.fault("kl", "--kl", f"cannot be measured, since {why}")
 
 
 def _check_load(model: Model | None, findings: Findings) -> Any | None:
