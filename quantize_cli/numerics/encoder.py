@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantize_cli.numerics.clipping import clipping_ratios
+from quantize_cli.numerics.clipping import clipping_ratios, outlier_share
 from quantize_cli.numerics.deviation import Deviation
 from quantize_cli.numerics.elements import F32, Element
 from quantize_cli.numerics.native import kernel
@@ -71,7 +71,7 @@ class Encoder:
         candidates = len(self._ratios)
         self._values = aligned_empty(strip_rows * columns, np.float32)
         self._codes = aligned_empty(columns + LANES, np.uint16)
-        self._sums = np.zeros((2 + candidates, capacity), np.float32)
+        self._sums = np.zeros((3 + candidates, capacity), np.float32)
         self._proposals = np.zeros((3, candidates, capacity), np.float32)
         self._packed = aligned_empty(packing.size(self._tile_rows, columns) + 1, np.uint8)
         self._scale_size = scheme.scale.bits // 8
@@ -81,8 +81,9 @@ class Encoder:
         self._source = DenseTile(grid_of(source))
         self._row_bytes = columns * source.bits // 8
         self._strip = Strip(strip_rows, self._values.ctypes.data, self._codes.ctypes.data)
-        arrays = (self._ratios, self._sums[0], self._sums[1], *self._proposals, self._sums[2])
-        self._search = Search(Stage.ALL, candidates, capacity, *(array.ctypes.data for array in arrays))
+        arrays = (self._ratios, *self._sums[:3], *self._proposals, self._sums[3])
+        share = outlier_share(scheme, block_rows * like.block_columns)
+        self._search = Search(Stage.ALL, candidates, capacity, share, *(one.ctypes.data for one in arrays))
         self._target = QuantizedTile(
             grid_of(scheme.element),
             packing.stream(self._packed.ctypes.data, 0, columns),

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantize_cli.numerics.blocks import ceil_divide
-from quantize_cli.numerics.clipping import clipping_ratios
+from quantize_cli.numerics.clipping import clipping_ratios, outlier_share
 from quantize_cli.numerics.elements import Element
 from quantize_cli.numerics.encoder import global_scale_for
 from quantize_cli.numerics.packing import Bytes, Packing
@@ -36,11 +36,13 @@ def quantize(array: NDArray[Any], scheme: Scheme, method: str) -> Quantized:
 
     ratios = clipping_ratios(scheme, method)
     candidates = [_propose(blocks, scheme, np.float32(ratio), global_scale) for ratio in ratios]
+    spared = _has_outlier(blocks * (global_scale / candidates[0].scales), scheme)
     errors = []
-    for candidate in candidates:
+    for ratio, candidate in zip(ratios, candidates, strict=True):
         exact = blocks * (global_scale / candidate.scales)
         squared_steps = _block_sums(np.square(exact - _nearest(exact, candidate.zero_points, element)))
-        errors.append(squared_steps * np.square(candidate.scales / candidates[0].scales))
+        error = squared_steps * np.square(candidate.scales / candidates[0].scales)
+        errors.append(np.where(spared & (ratio < 1), np.inf, error))
     best = np.argmin(errors, axis=0)
     scales, zero_points = (np.choose(best, each) for each in zip(*candidates, strict=True))
 
@@ -109,6 +111,11 @@ def _propose(blocks: Floats, scheme: Scheme, ratio: np.float32, global_scale: np
     return Candidate(
         scales, np.rint(np.clip(smallest - low / (scales / global_scale) * ratio, smallest, largest))
     )
+
+
+def _has_outlier(blocks: Floats, scheme: Scheme) -> NDArray[np.bool_]:
+    share, squares = np.float32(outlier_share(scheme, blocks.shape[1] * blocks.shape[3])), np.square(blocks)
+    return np.asarray((share < 1) & (_block_sums(squares) * share < squares.max(axis=(1, 3), keepdims=True)))
 
 
 def _round_up(wanted: Floats, element: Element) -> Floats:

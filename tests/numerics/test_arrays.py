@@ -63,6 +63,16 @@ def test_search_lowers_the_error_of_bell_shaped_weights(name, gain):
     )
 
 
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_search_clips_bell_shaped_blocks_but_never_one_with_an_outlier(symmetric):
+    array = random_values(3, (512, 128))
+    array[::2, 7] = np.resize([0.09, -0.09], 256)
+    scheme = Scheme.named("int4", Block.group(128), symmetric=symmetric)
+    is_clipped = quantize(array, scheme).scales < quantize(array, scheme, "minmax").scales
+    assert not is_clipped[::2].any()
+    assert is_clipped[1::2].mean() > 0.5
+
+
 @seeded(300)
 @given(arrays_and_schemes())
 def test_the_visible_parts_rebuild_the_array(case):

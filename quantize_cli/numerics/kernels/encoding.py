@@ -4,6 +4,7 @@ import numpy as np
 
 from quantize_cli.numerics.kernels.bitstream import pack_row
 from quantize_cli.numerics.kernels.fitting import (
+    add_energies,
     extend_ranges,
     keep_best,
     propose,
@@ -79,8 +80,8 @@ def encode(
         count = (rows + blocks.rows - 1) // blocks.rows * blocks.across
         widen(dense.data, top * columns, rows * columns, dense.element, strip.values)
         if stage == ALL:
-            # The ranges and errors lie side by side.
-            for at in range((2 + search.candidates) * search.capacity):
+            # The ranges, energies and errors lie side by side.
+            for at in range((3 + search.candidates) * search.capacity):
                 search.lowest[at] = 0
         if stage <= RANGES:
             for row in range(rows):
@@ -93,6 +94,8 @@ def encode(
             for row in range(rows):
                 values = view(strip.values, np.float32, row * columns)
                 try_candidates(values, tile, search, row // blocks.rows * blocks.across)
+                if search.outlier_share < 1:
+                    add_energies(values, tile, search, row // blocks.rows * blocks.across)
         if stage == TRIALS:
             continue
         keep_best(search, count)

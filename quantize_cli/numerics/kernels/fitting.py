@@ -5,6 +5,7 @@ import numpy as np
 from quantize_cli.numerics.kernels.grids import code_magnitudes, code_range, magnitude_codes, nearest
 from quantize_cli.numerics.kernels.lanes import (
     LANES,
+    Lanes,
     Pointer,
     Record,
     compiled,
@@ -84,6 +85,20 @@ def try_candidates(values: Pointer, tile: Record, search: Record, first: int) ->
 
 
 @compiled
+def add_energies(values: Pointer, tile: Record, search: Record, first: int) -> None:
+    """Add a row's squares to its blocks, in the first candidate's steps so that they cannot overflow."""
+    stop = 0
+    for block in range(first, first + tile.blocks.across):
+        at, stop = stop, min(stop + tile.blocks.columns, tile.codes.columns)
+        inverse, squared = search.inverses[block], spread(0)
+        while at < stop:
+            exact = load(values, at, stop if is_ragged(tile) else at + LANES) * inverse
+            squared += exact * exact
+            at += LANES
+        search.energies[block] += total(squared)
+
+
+@compiled
 def keep_best(search: Record, count: int) -> None:
     """Move each block's best candidate to the front. The earlier one wins a tie."""
     for at in range(0, count, LANES):
@@ -94,11 +109,20 @@ def keep_best(search: Record, count: int) -> None:
             other_scale = load(search.scales, slot, slot + LANES)
             relative = other_scale / first_scale
             error = load(search.errors, slot, slot + LANES) * (relative * relative)
+            if search.ratios[candidate] < 1 and search.outlier_share < 1:
+                error = where(_has_outlier(search, at), least, error)
             is_better = error < least
             least, scale = where(is_better, error, least), where(is_better, other_scale, scale)
             zero_point = where(is_better, load(search.zero_points, slot, slot + LANES), zero_point)
         store(search.scales, at, at + LANES, scale)
         store(search.zero_points, at, at + LANES, zero_point)
+
+
+@compiled
+def _has_outlier(search: Record, at: int) -> Lanes:
+    peak = larger(load(search.highest, at, at + LANES), 0 - load(search.lowest, at, at + LANES))
+    steps = peak * load(search.inverses, at, at + LANES)
+    return load(search.energies, at, at + LANES) * search.outlier_share < steps * steps
 
 
 @compiled
