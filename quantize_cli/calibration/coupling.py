@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from quantize_cli.calibration import importance
 from quantize_cli.calibration.decoders import Decoder
 from quantize_cli.calibration.gradients import watch_gradients
 from quantize_cli.calibration.journal import Journal
@@ -17,15 +18,15 @@ from quantize_cli.calibration.stages import COUPLING, Progress
 from quantize_cli.errors import SystemFailureError
 from quantize_cli.numerics.schemes import Scheme
 
-SAMPLES = 32
 BAND = 1024
-TURNS = 16
+TURNS = 32
 LOUDEST_TOKEN = 2.0
 """In times the mean energy of a window's gradients."""
-DAMPING = 0.7
+DAMPING = 0.4
 """As a share of each diagonal entry. Gradients differ far more from one text to another than inputs do."""
 LEAST_COST = 0.05
 """Of the mean diagonal. An output that the text barely uses would otherwise take on any amount of error."""
+_TOKENS = "tokens"
 
 
 class Share(NamedTuple):
@@ -38,7 +39,7 @@ class Share(NamedTuple):
 
 
 class Couplings:
-    """Making one measures them, unless the journal holds them already."""
+    """Making one measures them, and each token's gradient, unless the journal holds them already."""
 
     def __init__(
         self,
@@ -50,37 +51,52 @@ class Couplings:
     ) -> None:
         self._journal = journal
         # An expert sees too few tokens, and a scale that spans outputs cannot be fitted turn by turn.
-        self._names = {
-            module: weight.name
-            for module, weight in decoder.layers_of_every_token.items()
+        layers = {module: one for module, one in decoder.layers_of_every_token.items() if one.name in schemes}
+        self._names = {module: weight.name for module, weight in layers.items()}
+        self._coupled = {
+            module
+            for module, weight in layers.items()
             if isinstance(module, nn.Linear)
-            and (scheme := schemes.get(weight.name))
-            and scheme.block.granularity in ("group", "channel")
-            and not scheme.block.row_axis(weight.shape)
+            and (block := schemes[weight.name].block).granularity in ("group", "channel")
+            and not block.row_axis(weight.shape)
         }
         if not all(journal.load(_key(name)) for name in self._names.values()):
-            self._measure(decoder, windows[:SAMPLES], progress)
+            self._measure(decoder, windows, progress)
 
     def _measure(self, decoder: Decoder, windows: Tensor, progress: Progress) -> None:
         sums: dict[nn.Module, dict[str, Tensor]] = {module: {} for module in self._names}
+        energies: dict[nn.Module, list[Tensor]] = {module: [] for module in self._names}
 
         def add(module: nn.Module, _inputs: Tensor, gradients: Tensor) -> None:
             energy = gradients.float().square().mean(1, keepdim=True)
+            energies[module].append(energy[:, 0].cpu())
+            if module not in self._coupled:
+                return
             softened = (LOUDEST_TOKEN * energy.mean() / energy.clamp(min=1e-30)).clamp(max=1).sqrt()
             for number, band in enumerate((gradients * softened.to(gradients.dtype)).split(BAND, 1)):
                 sums[module][str(number)] = (band.T @ band).float().add_(sums[module].get(str(number), 0))
 
         watch_gradients(decoder, self._names, windows, add, COUPLING, progress)
         for module, name in self._names.items():
-            self._journal.save(_key(name), {key: one.bfloat16() for key, one in sums.pop(module).items()})
+            bands = {key: one.bfloat16() for key, one in sums.pop(module).items()}
+            self._journal.save(_key(name), bands | {_TOKENS: torch.cat([torch.zeros(0), *energies[module]])})
+
+    def token_importance(self, module: nn.Module) -> Tensor | None:
+        return importance.by_gradient(self._measured(module)[_TOKENS]) if module in self._names else None
 
     def turns(self, module: nn.Module, weight: Tensor) -> list[list[Share]] | None:
-        if (name := self._names.get(module)) is None:
+        if module not in self._coupled:
             return None
-        if (bands := self._journal.load(_key(name))) is None:
-            raise SystemFailureError(f"lost the measurements of {name} during the run; run qz again")
+        bands = self._measured(module)
+        del bands[_TOKENS]
         ordered = [bands[key].to(weight.device, torch.float32) for key in sorted(bands, key=int)]
         return plan_turns(ordered, weight) if ordered else None
+
+    def _measured(self, module: nn.Module) -> dict[str, Tensor]:
+        name = self._names[module]
+        if (tensors := self._journal.load(_key(name))) is None:
+            raise SystemFailureError(f"lost the measurements of {name} during the run; run qz again")
+        return tensors
 
 
 def plan_turns(bands: Sequence[Tensor], weight: Tensor) -> list[list[Share]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantize_cli.calibration import gptq
+from quantize_cli.calibration import gptq, importance
 from quantize_cli.calibration.coupling import Couplings
 from quantize_cli.calibration.decoders import Decoder
 from quantize_cli.calibration.experts import SeparateExperts, routing
@@ -40,6 +40,7 @@ class Driver:
         self._couplings, self._journal, self._progress = couplings, journal, progress
         self._layers = {module: one for module, one in decoder.layers.items() if one.name in schemes}
         self._moments: Moments | None = None
+        self._by_position = torch.ones(0)
         self._solved: set[nn.Module] = set()
         self._done_bytes, self._total_bytes = 0, sum(weight.size for weight in self._layers.values())
         self.resumed_blocks = 0
@@ -48,7 +49,7 @@ class Driver:
 
     def run(self, windows: Tensor) -> set[str]:
         """Put each solution in the journal, and give the names of their weights."""
-        decoder = self._decoder
+        decoder, self._by_position = self._decoder, importance.by_position(windows)
         batches = windows.to(decoder.device.place).split(WINDOWS_AT_ONCE)
         passes = [partial(decoder.model, batch, use_cache=False) for batch in batches for _ in range(2)]
         state = self._restore()
@@ -109,11 +110,21 @@ class Driver:
             yield nn.functional.linear(batch, weight, bias)
 
     def _moments_at(self, runs: Lockstep, module: nn.Module) -> Moments:
-        """Layers that take the very same tensors, such as q, k and v, share their moments."""
+        """Without gradients, layers that take the very same tensors, such as q, k and v, share moments."""
         inputs = [call.arguments[0] for call in runs.calls]
-        if self._moments is None or self._moments.quantized[0] is not inputs[1]:
-            self._moments = Moments(inputs[::2], inputs[1::2], self._layers[module].name)
+        if self._couplings or self._moments is None or self._moments.quantized[0] is not inputs[1]:
+            weights = self._token_importance(module, sum(batch[..., 0].numel() for batch in inputs[1::2]))
+            self._moments = Moments(inputs[::2], inputs[1::2], self._layers[module].name, weights)
         return self._moments
+
+    def _token_importance(self, module: nn.Module, tokens: int) -> Tensor | None:
+        """A layer that does not see each token once, such as an expert, counts its tokens alike."""
+        if tokens != len(self._by_position):
+            return None
+        by_gradient = self._couplings.token_importance(module) if self._couplings else None
+        if by_gradient is None or len(by_gradient) != tokens:
+            return self._by_position
+        return self._by_position * by_gradient
 
     def _quantized_weight(
         self, module: nn.Module, moments: Moments, outputs: Sequence[Tensor] | None

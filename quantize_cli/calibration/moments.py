@@ -11,28 +11,38 @@ from quantize_cli.errors import InvalidValueError
 LEAST_DAMPING = 0.02
 SAMPLING_DAMPING = 0.3
 """Times columns over tokens, since fewer tokens give a noisier estimate. Both are shares of H's diagonal."""
-LOUDEST_TOKEN = 4.0
-"""In times the median energy. A few tokens are thousands of times louder, and would drown out the rest."""
+LOUDEST_ORDINARY_TOKEN = 4.0
+"""In times the median energy. A few tokens are thousands of times louder, and must not set the damping."""
+LOUDEST_TOKEN = 256.0
+"""They share a few directions, so they are cheap to fit. Any louder, their rounding would hide the rest."""
 GRAM_BANDS = 6
 
 
 class Moments:
     """X is what the original model gives the layer, and Y what the model quantized so far gives it.
 
-    Both come in batches. All moments are in units of the mean diagonal of H = YᵀY. A batch's products
-    are taken in its own precision, and summed in F32.
+    Both come in batches. All moments are in units of the mean diagonal of H = YᵀY over ordinary tokens.
+    A batch's products are taken in its own precision, and summed in F32.
     """
 
-    def __init__(self, original: Sequence[Tensor], quantized: Sequence[Tensor], name: str) -> None:
+    def __init__(
+        self,
+        original: Sequence[Tensor],
+        quantized: Sequence[Tensor],
+        name: str,
+        importance: Tensor | None = None,
+    ) -> None:
+        """`importance` has one number for each token."""
         self.original, self.quantized = original, quantized
         energies = [batch.flatten(0, -2).float().square().mean(1, keepdim=True) for batch in quantized]
         every = torch.cat(energies)
         if not every.isfinite().all():
             raise InvalidValueError(f"the inputs of {name} are not finite, so the source is damaged")
-        cap = (LOUDEST_TOKEN * every.median()).clamp(min=every.max() * 1e-9 + 1e-30)
-        total = every.minimum(cap).sum().clamp(min=1e-30)
-        weights = ((cap / energy).clamp(max=1) / total for energy in energies)
-        self._token_scales = [weight.sqrt().to(quantized[0].dtype) for weight in weights]
+        importance = torch.ones_like(every) if importance is None else importance.to(every)[:, None]
+        typical = every.median().clamp(min=every.max() * 1e-9 + 1e-30)
+        total = (importance * every.minimum(LOUDEST_ORDINARY_TOKEN * typical)).sum().clamp(min=1e-30)
+        weights = importance * (LOUDEST_TOKEN * typical / every).clamp(max=1) / total
+        self._token_scales = weights.sqrt().to(quantized[0].dtype).split([len(one) for one in energies])
         self.tokens = len(every)
 
     @cached_property

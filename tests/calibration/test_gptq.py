@@ -95,6 +95,24 @@ def test_one_loud_token_does_not_drown_out_the_others():
     assert Moments([inputs], [inputs], "layer").gram.diagonal().median().item() == pytest.approx(1, abs=0.1)
 
 
+def test_a_loud_token_is_fitted_more_closely_than_the_others():
+    weight, inputs = torch.randn(200, 80), torch.randn(1000, 80)
+    inputs[0] *= 100
+    steps, levels, _ = solved(weight, inputs, inputs)
+    errors = (inputs @ (steps * levels - weight).T).norm(dim=1) / inputs.norm(dim=1)
+    assert errors[0] < 0.5 * errors[1:].median()
+
+
+def test_a_token_of_triple_importance_counts_as_three_tokens():
+    weight, original = torch.randn(24, 80), torch.randn(400, 80)
+    quantized = original + 0.1 * torch.randn_like(original)
+    counts = torch.randint(0, 4, (400,))
+    weighted = Moments(original.split(150), quantized.split(150), "layer", counts.float())
+    repeated = Moments(*([one.repeat_interleave(counts, 0)] for one in (original, quantized)), "layer")
+    assert torch.allclose(weighted.gram, repeated.gram, atol=1e-4)
+    assert torch.allclose(weighted.drift(weight, None), repeated.drift(weight, None), atol=1e-4)
+
+
 @pytest.mark.parametrize("inputs", [torch.zeros(50, 80), torch.ones(1, 80), torch.eye(80)[:3] * 1e15])
 def test_inputs_that_say_little_give_about_the_nearest_codes(inputs):
     weight = torch.randn(24, 80)
