@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -16,6 +16,7 @@ PEER_NAMES = {
     "autoround": "AutoRound",
     "autoround-light": "AutoRound, light",
 }
+SCHEME = ("--scheme", "int4", "--group", "64")
 METHODS = ("minmax", "search", "gptq", "distill")
 TARGETS = {"3.75": "int3", "4.75": "int4"}
 """Each average, and the widest uniform width that fits it."""
@@ -55,8 +56,8 @@ def peer_run(source: Path, method: str, text: Path, cache: Path, threads: int) -
     return Run(f"llmcompressor {PEER_NAMES[method]}", command, folder, threads)
 
 
-def qz_run(source: Path, name: str, flags: str, cache: Path, threads: int) -> Run:
-    command = [sys.executable, "-m", "quantize_cli", "quantize", source, *flags.split(), "--threads", threads]
+def qz_run(source: Path, name: str, flags: Sequence[object], cache: Path, threads: int) -> Run:
+    command = [sys.executable, "-m", "quantize_cli", "quantize", source, *flags, "--threads", threads]
     return Run(
         f"qz `{name}`",
         command,
@@ -67,11 +68,18 @@ def qz_run(source: Path, name: str, flags: str, cache: Path, threads: int) -> Ru
 
 def method_runs(source: Path, cache: Path, threads: int) -> Iterator[Run]:
     for method in METHODS:
-        yield qz_run(source, method, f"--scheme int4 --group 64 --method {method}", cache, threads)
+        yield qz_run(source, method, [*SCHEME, "--method", method], cache, threads)
+
+
+def text_runs(source: Path, text: Path, cache: Path, threads: int) -> Iterator[Run]:
+    """`distill` with more of its own text, and with the peers' text."""
+    flags = [*SCHEME, "--method", "distill"]
+    yield qz_run(source, "distill --samples 128", [*flags, "--samples", 128], cache, threads)
+    yield qz_run(source, f"distill --text {text.name}", [*flags, "--text", text], cache, threads)
 
 
 def budget_runs(source: Path, cache: Path, threads: int) -> Iterator[Run]:
     for bits, scheme in TARGETS.items():
         uniform = f"--scheme {scheme} --group 32"
         for flags in (uniform, f"{uniform} --asymmetric", f"--target-bits {bits}"):
-            yield qz_run(source, flags, flags, cache, threads)
+            yield qz_run(source, flags, flags.split(), cache, threads)
