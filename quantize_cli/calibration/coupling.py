@@ -53,7 +53,7 @@ class Couplings:
         # An expert sees too few tokens, and a scale that spans outputs cannot be fitted turn by turn.
         layers = {module: one for module, one in decoder.layers_of_every_token.items() if one.name in schemes}
         self._names = {module: weight.name for module, weight in layers.items()}
-        self._coupled = {
+        self._coupled: set[nn.Linear] = {
             module
             for module, weight in layers.items()
             if isinstance(module, nn.Linear)
@@ -64,22 +64,27 @@ class Couplings:
             self._measure(decoder, windows, progress)
 
     def _measure(self, decoder: Decoder, windows: Tensor, progress: Progress) -> None:
-        sums: dict[nn.Module, dict[str, Tensor]] = {module: {} for module in self._names}
-        energies: dict[nn.Module, list[Tensor]] = {module: [] for module in self._names}
+        place = decoder.device.place
+        energies = {module: torch.zeros(windows.shape, device=place) for module in self._names}
+        sums: dict[nn.Module, list[Tensor]] = {
+            module: [torch.zeros(len(band), len(band), device=place) for band in module.weight.split(BAND)]
+            for module in self._coupled
+        }
 
-        def add(module: nn.Module, _inputs: Tensor, gradients: Tensor) -> None:
+        def add(window: int, module: nn.Module, _inputs: Tensor, gradients: Tensor) -> None:
             energy = gradients.float().square().mean(1, keepdim=True)
-            energies[module].append(energy[:, 0].cpu())
-            if module not in self._coupled:
-                return
-            softened = (LOUDEST_TOKEN * energy.mean() / energy.clamp(min=1e-30)).clamp(max=1).sqrt()
-            for number, band in enumerate((gradients * softened.to(gradients.dtype)).split(BAND, 1)):
-                sums[module][str(number)] = (band.T @ band).float().add_(sums[module].get(str(number), 0))
+            if len(energy) == windows.shape[1]:
+                energies[module][window] += energy[:, 0]
+            if module in sums:
+                softened = (LOUDEST_TOKEN * energy.mean() / energy.clamp(min=1e-30)).clamp(max=1).sqrt()
+                bands = (gradients * softened.to(gradients.dtype)).split(BAND, 1)
+                for total, band in zip(sums[module], bands, strict=True):
+                    total += band.T @ band
 
         watch_gradients(decoder, self._names, windows, add, COUPLING, progress)
         for module, name in self._names.items():
-            bands = {key: one.bfloat16() for key, one in sums.pop(module).items()}
-            self._journal.save(_key(name), bands | {_TOKENS: torch.cat([torch.zeros(0), *energies[module]])})
+            bands = {str(number): one.bfloat16() for number, one in enumerate(sums.pop(module, []))}
+            self._journal.save(_key(name), bands | {_TOKENS: energies[module].flatten()})
 
     def token_importance(self, module: nn.Module) -> Tensor | None:
         return importance.by_gradient(self._measured(module)[_TOKENS]) if module in self._names else None
@@ -90,7 +95,7 @@ class Couplings:
         bands = self._measured(module)
         del bands[_TOKENS]
         ordered = [bands[key].to(weight.device, torch.float32) for key in sorted(bands, key=int)]
-        return plan_turns(ordered, weight) if ordered else None
+        return plan_turns(ordered, weight)
 
     def _measured(self, module: nn.Module) -> dict[str, Tensor]:
         name = self._names[module]

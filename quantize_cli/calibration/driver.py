@@ -122,9 +122,7 @@ class Driver:
         if tokens != len(self._by_position):
             return None
         by_gradient = self._couplings.token_importance(module) if self._couplings else None
-        if by_gradient is None or len(by_gradient) != tokens:
-            return self._by_position
-        return self._by_position * by_gradient
+        return self._by_position if by_gradient is None else self._by_position * by_gradient
 
     def _quantized_weight(
         self, module: nn.Module, moments: Moments, outputs: Sequence[Tensor] | None

@@ -10,8 +10,11 @@ from torch import Tensor, nn
 from quantize_cli.calibration.decoders import Decoder
 from quantize_cli.calibration.stages import Progress
 
-Watcher = Callable[[nn.Module, Tensor, Tensor], None]
-"""It takes a layer, its inputs, and the gradients of its outputs. Both are [tokens, features]."""
+Watcher = Callable[[int, nn.Module, Tensor, Tensor], None]
+"""It takes a window's number, a layer, its inputs and its outputs' gradients. Both are [tokens, features].
+
+It must keep no new tensor. Even small ones pin the heap between activations, which then grows by gigabytes.
+"""
 
 
 def watch_gradients(
@@ -24,9 +27,10 @@ def watch_gradients(
 ) -> None:
     """The labels are the model's own choices, so the gradients' second moments are its Fisher information."""
     place, generator = decoder.device.place, torch.Generator().manual_seed(0)
+    number = 0
 
     def report(module: nn.Module, inputs: Tensor, gradients: Tensor) -> None:
-        watcher(module, inputs.flatten(0, -2), gradients.flatten(0, -2))
+        watcher(number, module, inputs.flatten(0, -2), gradients.flatten(0, -2))
 
     def watch(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
         output.requires_grad_().register_hook(partial(report, module, inputs[0].detach()))
@@ -36,10 +40,10 @@ def watch_gradients(
             hooks.enter_context(module.register_forward_hook(watch))
         embedding = decoder.model.get_input_embeddings()  # type: ignore[operator]
         hooks.enter_context(embedding.register_forward_hook(lambda *call: call[2].requires_grad_().clone()))
-        for done, window in enumerate(windows, start=1):
+        for number, window in enumerate(windows):
             logits = decoder.model(window[None].to(place), use_cache=False).logits[0].float()
             draws = torch.rand(len(logits), 1, generator=generator).to(place)
             cumulative = logits.detach().softmax(-1).cumsum_(-1)
             labels = torch.searchsorted(cumulative, draws * cumulative[:, -1:])[:, 0]
             nn.functional.cross_entropy(logits, labels, reduction="sum").backward()
-            progress(stage, done * len(window), windows.numel())
+            progress(stage, (number + 1) * len(window), windows.numel())

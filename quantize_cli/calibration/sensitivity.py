@@ -24,7 +24,7 @@ def measure_fisher(decoder: Decoder, windows: Tensor, progress: Progress) -> dic
     place = decoder.device.place
     sums = {weight.name: torch.zeros(sum(weight.shape), device=place) for weight in decoder.layers.values()}
 
-    def add(module: nn.Module, inputs: Tensor, gradients: Tensor) -> None:
+    def add(_window: int, module: nn.Module, inputs: Tensor, gradients: Tensor) -> None:
         rows, columns = gradients.float().square(), inputs.float().square()
         if not isinstance(module, nn.Linear):  # A Conv1D stores its weight transposed.
             rows, columns = columns, rows
