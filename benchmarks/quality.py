@@ -51,13 +51,13 @@ class Judge:
 
 
 def runs_for(source: Path, cache: Path, is_first: bool, arguments: argparse.Namespace) -> Iterator[Run]:
-    """The slowest peer, the variants of `distill` and `--target-bits` run on the first model alone."""
+    """The slowest peer, `distill` on the peers' text and `--target-bits` run on the first model alone."""
     text = arguments.wikitext / "valid.txt"
     for method in ("rtn", "gptq", *([arguments.autoround] if is_first else [])):
         yield quality_runs.peer_run(source, method, text, cache, arguments.threads)
     yield from quality_runs.method_runs(source, cache, arguments.threads)
     if is_first:
-        yield from quality_runs.text_runs(source, text, cache, arguments.threads)
+        yield quality_runs.text_run(source, text, cache, arguments.threads)
         yield from quality_runs.budget_runs(source, cache, arguments.threads)
 
 

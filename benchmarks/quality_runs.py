@@ -71,11 +71,9 @@ def method_runs(source: Path, cache: Path, threads: int) -> Iterator[Run]:
         yield qz_run(source, method, [*SCHEME, "--method", method], cache, threads)
 
 
-def text_runs(source: Path, text: Path, cache: Path, threads: int) -> Iterator[Run]:
-    """`distill` with more of its own text, and with the peers' text."""
-    flags = [*SCHEME, "--method", "distill"]
-    yield qz_run(source, "distill --samples 128", [*flags, "--samples", 128], cache, threads)
-    yield qz_run(source, f"distill --text {text.name}", [*flags, "--text", text], cache, threads)
+def text_run(source: Path, text: Path, cache: Path, threads: int) -> Run:
+    flags = [*SCHEME, "--method", "distill", "--text", text]
+    return qz_run(source, f"distill --text {text.name}", flags, cache, threads)
 
 
 def budget_runs(source: Path, cache: Path, threads: int) -> Iterator[Run]:
