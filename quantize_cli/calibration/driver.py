@@ -137,7 +137,7 @@ class Driver:
             weight = self._decoder.source.read(source).to(self._decoder.device.place, torch.float32)
             weight = weight.T if transposed else weight
             drift, global_scale = moments.drift(weight, outputs), self._global_scales.get(source.name, 1.0)
-            turns = self._couplings and self._couplings.turns(module, weight)
+            turns = self._couplings.turns(module, weight) if self._couplings else None
             grid, levels = gptq.solve(
                 weight, drift, moments, scheme, global_scale, transposed=transposed, turns=turns
             )

@@ -42,7 +42,8 @@ def solve(
 
 
 def _at_most(moves: Tensor, norm: Tensor, axis: int | None) -> Tensor:
-    return moves * (norm / moves.norm(dim=axis, keepdim=True).clamp(min=1e-30)).clamp(0, 1)
+    found: Tensor = moves.norm(dim=axis, keepdim=True)
+    return moves * (norm / found.clamp(min=1e-30)).clamp(0, 1)
 
 
 class _Rounder:
