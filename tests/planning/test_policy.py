@@ -134,7 +134,7 @@ def test_all_problems_come_together_with_their_places(tmp_path):
     )
     assert problems(policy=path, method="serch") == (
         f"{path}, line 1, 'shceme': unknown key; the nearest is 'scheme'",
-        "--method: 'serch' is not one of minmax, search; the nearest is 'search'",
+        "--method: 'serch' is not one of minmax, search, gptq, distill; the nearest is 'search'",
         f"{path}, rule 1, line 4, 'scheme': unknown scheme 'int44x'; the nearest is 'int4'",
         f"{path}, rule 2, line 8, 'grup': unknown key; the nearest is 'group'",
         f"{path}, rule 2, line 9, 'tp': unknown key; it belongs at the top of the file, above every [[rule]]",
