@@ -7,7 +7,7 @@ from quantize_cli.numerics.elements import E8M0, FP4_E2M1
 from quantize_cli.numerics.schemes import METHODS, Scheme
 
 # Harder clipping would lower the squared error further, but it cuts the outliers that a model depends on.
-INTEGER_RATIOS = {2: (0.8, 0.65, 0.5), 3: (0.9, 0.8), 4: (0.94, 1.06)}
+INTEGER_RATIOS = {2: (0.8, 0.65, 0.5), 3: (0.9, 0.8), 4: (0.95, 1.05)}
 WIDE_INTEGER_RATIOS = (0.98, 1.02)
 # A larger scale moves a float grid's coarsest steps away from the largest values.
 FP4_RATIOS = (0.9, 1.45)
