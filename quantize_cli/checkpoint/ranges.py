@@ -15,6 +15,7 @@ SMALL_WRITE_BYTES = 1 << 17
 GATHERED_BYTES = 1 << 21
 MOST_BUFFERS = 1024
 """For one call of the system: `IOV_MAX`."""
+_NO_FILE = Path()
 
 
 class OpenFiles:
@@ -27,9 +28,11 @@ class OpenFiles:
 
     def __init__(self) -> None:
         self._descriptors: dict[tuple[Path, int], int] = {}
+        self._latest: dict[int, tuple[Path, int]] = {}
+        """By mode, the last file that was asked for. Hashing a path is slow."""
         self._gathered: dict[int, bytearray] = {}
         """Runs of bytes for one file, by the position where each ends."""
-        self._gathered_file, self._gathered_size = Path(), 0
+        self._gathered_file, self._gathered_size = _NO_FILE, 0
 
     def __enter__(self) -> Self:
         return self
@@ -126,6 +129,8 @@ class OpenFiles:
                 raise
 
     def _open(self, path: Path, mode: int) -> int:
+        if (latest := self._latest.get(mode)) and latest[0] is path:
+            return latest[1]
         descriptor = self._descriptors.get((path, mode))
         if descriptor is None:
             if len(self._descriptors) == MOST_OPEN_FILES:
@@ -133,10 +138,12 @@ class OpenFiles:
                 require_same_file(oldest, held)
                 self._close_oldest()
             descriptor = self._descriptors[path, mode] = os.open(path, mode)
+        self._latest[mode] = path, descriptor
         return descriptor
 
     def _close_oldest(self) -> None:
         oldest = next(iter(self._descriptors))
+        self._latest.clear()
         try:
             os.close(self._descriptors.pop(oldest))
         except OSError:  # A network file system may report a failed write only now.

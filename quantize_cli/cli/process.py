@@ -23,13 +23,22 @@ def main() -> NoReturn:
     sys.stdout = _own_stream(1, sys.stdout)
     sys.stderr = _own_stream(2, sys.stderr)
     signals.install()
-    status = run(sys.argv[1:])
+    status = _run_with_room(sys.argv[1:])
     # Every file is closed by now. Leaving directly spares the teardown of numba's modules, and the
     # wait for a library's threads after a signal.
     atexit._run_exitfuncs()
     with suppress(OSError):
         sys.stderr.flush()
     os._exit(status)
+
+
+def _run_with_room(arguments: list[str]) -> int:
+    return run(arguments)
+
+
+# CPython maps its frames in chunks of 16 kB, and unmaps each when it empties. A loop whose calls cross the
+# edge of one pays two system calls for each. After a frame this large, the chunk has room for all others.
+_run_with_room.__code__ = _run_with_room.__code__.replace(co_stacksize=1 << 15)
 
 
 def _own_stream(descriptor: int, inherited: TextIO | None) -> TextIO:

@@ -12,7 +12,8 @@ from quantize_cli.checkpoint.tensors import TensorInfo
 from quantize_cli.engine.interleaving import run_reordered, spread_evenly
 from quantize_cli.engine.runners import Result, Result_co, Runner
 
-BATCH_BYTES = 4 << 20
+BATCH_BYTES = 32 << 20
+BUNDLE_BYTES = 4 << 20
 MOST_IN_BUNDLE = 1024
 
 
@@ -116,7 +117,7 @@ def _bundles(
     for number, (entry, shard) in enumerate(zip(small, shards, strict=True)):
         if entry is None or shard is None:
             continue
-        if numbers and (size >= BATCH_BYTES or shard is not current or len(numbers) == MOST_IN_BUNDLE):
+        if numbers and (size >= BUNDLE_BYTES or shard is not current or len(numbers) == MOST_IN_BUNDLE):
             yield current, numbers, entries, size
             numbers, entries, size = [], [], 0
         numbers.append(number)

@@ -1,6 +1,7 @@
 """Quantize one band of a weight, or move its codes across, from the source's bytes to the output's."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import xxhash
 
@@ -15,8 +16,10 @@ from quantize_cli.numerics.error_stats import ErrorStats
 from quantize_cli.numerics.moving import has_negative_scales
 from quantize_cli.numerics.schemes import Method
 from quantize_cli.numerics.screening import refuse_unusable
+from quantize_cli.numerics.tiling import See
 from quantize_cli.weights.encoding import DENSE_ELEMENTS, Encoded, Encoding
 from quantize_cli.weights.moving import forbids_negative_scales, scheme_fits
+from quantize_cli.weights.readers import open_reader
 from quantize_cli.weights.reading import Reading
 from quantize_cli.weights.weight import Weight
 
@@ -44,12 +47,14 @@ class EncodeBand(BandStep, frozen=True):
         return (*self.weight.tensors, *self.targets)
 
     def run(self, files: OpenFiles) -> WriteResult:
-        route, codec = self.route, self.encoding.codec
-        if (source := self._movable_codes(files)) is not None:
-            return self.write(files, route, self._moved(route, source))
-        band = route.band._replace(survey=self.survey)
-        runs = codec.encode(band, self.open_source(files, band), self.method, self.global_scale)
-        return self.write(files, route, runs)
+        weight, route, source = self.weight, self.route, xxhash.xxh3_64()
+        see: Any = source.update if self.targets and not weight.is_computed else lambda _: None
+        if (codes := self._movable_codes(files)) is not None:
+            runs = self._moved(route, codes, see)
+        else:
+            band, codec = route.band._replace(survey=self.survey), self.encoding.codec
+            runs = codec.encode(band, self.open_source(files, band), see, self.method, self.global_scale)
+        return self.write(files, route, runs, source.digest)
 
     def _movable_codes(self, files: OpenFiles) -> Decoder | None:
         weight, stored = self.weight, self.weight.encoding
@@ -66,30 +71,38 @@ class EncodeBand(BandStep, frozen=True):
             else source
         )
 
-    def _moved(self, route: Route, source: Decoder) -> Iterator[Encoded]:
+    def _moved(self, route: Route, source: Decoder, see: See) -> Iterator[Encoded]:
         try:
-            yield from self.encoding.codec.move(route.band, source)
+            yield from self.encoding.codec.move(route.band, source, see)
         except InvalidValueError as error:
             raise CheckpointError(f"{self.weight.name} is damaged: {error}") from None
 
-    def write(self, files: OpenFiles, route: Route, runs: Iterable[Encoded]) -> WriteResult:
-        """Screens, hashes and stores the band's bytes."""
-        weight, targets, offsets = self.weight, self.targets, route.offsets
-        source, source_size, is_computed = xxhash.xxh3_64(), 0, weight.is_computed
+    def write(
+        self, files: OpenFiles, route: Route, runs: Iterable[Encoded], source_digest: Callable[[], bytes]
+    ) -> WriteResult:
+        """Screens, hashes and stores the band's bytes. The source's digest is whole once the runs end."""
+        targets, offsets = self.targets, route.offsets
         digests, sizes = [xxhash.xxh3_64() for _ in targets], [0] * len(targets)
-        for start, values, parts, stats in runs:
+        for parts, stats in runs:
             if not stats.is_within(route.limit):
-                scheme = self.encoding.scheme
-                refuse_unusable(weight.name, weight.shape, scheme, start, values, weight.element, route.limit)
-            if targets:
-                source.update(b"" if is_computed else values)
-                source_size += len(values)
-                for index, data in enumerate(parts):
+                refuse_values(self.weight, route, files)
+            for index, data in enumerate(parts if targets else ()):
+                if data:
                     digests[index].update(data)
                     files.write(targets[index], offsets[index] + sizes[index], data)
                     sizes[index] += len(data)
-        joined = b"".join([digest.digest() for digest in (source, *digests)])
+        joined = b"".join([source_digest(), *[digest.digest() for digest in digests]])
+        source_size = (self.stop - self.start) * self.weight.element.bits // 8
         return WriteResult(shared((source_size, *sizes)), joined, stats)
+
+
+def refuse_values(weight: Weight, route: Route, files: OpenFiles) -> None:
+    """Read a band again, to name the value that took its sums past the limit."""
+    band, scheme = route.band, route.band.encoding.scheme
+    reader = open_reader(weight, Reading(files, "source"), band.axis)
+    refuse_unusable(
+        weight.name, weight.shape, scheme, band.matrices, reader.read, reader.element, route.limit
+    )
 
 
 def refuse_overflow(weight: Weight, encoding: Encoding, stats: ErrorStats) -> None:

@@ -11,11 +11,10 @@ import msgspec
 from quantize_cli.checkpoint.ranges import OpenFiles
 from quantize_cli.checkpoint.tensors import TensorInfo
 from quantize_cli.engine.checksums import WriteResult, one_piece_digests, shared
-from quantize_cli.engine.encode import refuse_overflow
+from quantize_cli.engine.encode import refuse_overflow, refuse_values
 from quantize_cli.engine.stacks import Kind, stacks
 from quantize_cli.numerics.error_stats import ErrorStats
 from quantize_cli.numerics.schemes import Method
-from quantize_cli.numerics.screening import refuse_unusable
 from quantize_cli.weights.readers import read_stack
 from quantize_cli.weights.reading import buffer, split
 from quantize_cli.weights.weight import Weight
@@ -65,7 +64,7 @@ class EncodeBundle(msgspec.Struct, frozen=True, gc=False):
             parts, errors = kind.encoding.codec.encode_stack(
                 kind.route.band, values, kind.element, self.method, scale
             )
-            _screen(kind, weights, sources, errors)
+            _screen(files, kind, weights, errors)
             columns = []
             for part in parts:
                 room[: len(part)] = part
@@ -81,11 +80,9 @@ class EncodeBundle(msgspec.Struct, frozen=True, gc=False):
         return results
 
 
-def _screen(
-    kind: Kind, weights: Sequence[Weight], sources: Sequence[memoryview], errors: Sequence[ErrorStats]
-) -> None:
+def _screen(files: OpenFiles, kind: Kind, weights: Sequence[Weight], errors: Sequence[ErrorStats]) -> None:
     encoding, limit = kind.encoding, kind.route.limit
-    for weight, values, stats in zip(weights, sources, errors, strict=True):
+    for weight, stats in zip(weights, errors, strict=True):
         if not stats.is_within(limit):
-            refuse_unusable(weight.name, weight.shape, encoding.scheme, 0, values, kind.element, limit)
+            refuse_values(weight, kind.route, files)
         refuse_overflow(weight, encoding, stats)

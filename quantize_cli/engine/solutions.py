@@ -32,7 +32,8 @@ def write_solutions(
             step = EncodeBand(weight, encoding, 0, weight.count, "search", 1.0, tuple(parts.values()))
             steps.append(step)
             stored = encoding.codec.store(step.route.band, solution_of(weight, encoding.scheme))
-            results.append(step.write(files, step.route, [Encoded(0, b"", stored, ErrorStats())]))
+            runs = [Encoded(stored, ErrorStats())]
+            results.append(step.write(files, step.route, runs, lambda: bytes(DIGEST_BYTES)))
             pairs.append(Pair(weight, Weight(weight.name, encoding.dtype, weight.shape, encoding, parts)))
     return list(map(_measured, steps, results, compare_weights(runner, pairs)))
 

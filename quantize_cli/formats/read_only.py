@@ -8,6 +8,7 @@ from quantize_cli.numerics.decoder import Decoder
 from quantize_cli.numerics.elements import Element
 from quantize_cli.numerics.packing import Bytes
 from quantize_cli.numerics.schemes import Method
+from quantize_cli.numerics.tiling import See
 from quantize_cli.weights.encoding import Band, Encoded, EncodedStack, Encoding, Parts, Solution
 from quantize_cli.weights.reading import Reader, Reading
 
@@ -35,10 +36,12 @@ class ReadOnlyCodec:
     def stack_capacity(self, band: Band) -> int:
         return 0
 
-    def encode(self, band: Band, reader: Reader, method: Method, global_scale: float) -> Iterator[Encoded]:
+    def encode(
+        self, band: Band, reader: Reader, see: See, method: Method, global_scale: float
+    ) -> Iterator[Encoded]:
         raise NotImplementedError
 
-    def move(self, band: Band, source: Decoder) -> Iterator[Encoded]:
+    def move(self, band: Band, source: Decoder, see: See) -> Iterator[Encoded]:
         raise NotImplementedError
 
     def store(self, band: Band, solution: Solution) -> Sequence[bytes]:

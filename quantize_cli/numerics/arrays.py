@@ -84,14 +84,12 @@ def _quantize_on_cpu(values: NDArray[Any], scheme: Scheme, method: Method) -> Qu
 
     codes, scales, zero_points = bytearray(), bytearray(), bytearray()
     for matrix, encoder in work:
-        for tile in encoder.encode(matrix, read, global_scale or 1.0):
+        for run in encoder.encode(matrix, read, lambda _: None, global_scale or 1.0):
             if not encoder.stats.is_within(limit):
-                refuse_unusable(
-                    "the array", values.shape, scheme, tile.start, tile.source.data, source, limit
-                )
-            codes += tile.codes.data
-            scales += tile.scales.data
-            zero_points += tile.zero_points.data
+                refuse_unusable("the array", values.shape, scheme, [matrix], read, source, limit)
+            codes += run.codes.data
+            scales += run.scales.data
+            zero_points += run.zero_points.data
     return Quantized(
         scheme,
         values.shape,

@@ -11,12 +11,12 @@ from quantize_cli.numerics.blocks import Block, Shape, ceil_divide
 from quantize_cli.numerics.comparison import Comparer
 from quantize_cli.numerics.decoder import Decoder
 from quantize_cli.numerics.elements import BF16, E8M0, F16, F32, Element
-from quantize_cli.numerics.encoder import EncodedTile
+from quantize_cli.numerics.encoder import EncodedRows
 from quantize_cli.numerics.error_stats import ErrorStats
 from quantize_cli.numerics.packing import Bytes, Packing, pack, unpack
 from quantize_cli.numerics.records import aligned_empty
 from quantize_cli.numerics.schemes import Scheme
-from quantize_cli.numerics.tiling import TILE_VALUES, Matrix, covering, matrices
+from quantize_cli.numerics.tiling import TILE_VALUES, Matrix, See, covering, matrices
 
 _WIDENED = {(F16, F32), (BF16, F32), (E8M0, F32), (E8M0, BF16)}
 _ROUNDED = {(F32, BF16), (F16, BF16)}
@@ -64,8 +64,8 @@ def has_negative_scales(source: Decoder, shape: Shape, start: int, stop: int) ->
 
 
 def move_codes(
-    source: Decoder, shape: Shape, matrix: Matrix, scheme: Scheme, packing: Packing
-) -> Iterator[tuple[EncodedTile, ErrorStats]]:
+    source: Decoder, shape: Shape, matrix: Matrix, scheme: Scheme, packing: Packing, see: See
+) -> Iterator[tuple[EncodedRows, ErrorStats]]:
     """What an `Encoder` would yield for `matrix`, with the errors so far.
 
     The errors are measured on the new bytes, so a claim that nothing was lost rests on them.
@@ -77,13 +77,14 @@ def move_codes(
         (old,) = covering(whole, tile.start, tile.stop)
         values, rebuilt = (side[: 4 * (tile.stop - tile.start)] for side in (before, after))
         source.decode(old, F32, values)
+        see(values)
         codes, scales, zero_points = _codes(source, old, packing), *_parameters(source, old, tile, scheme)
         _decoder(scheme, packing, source.global_scale, codes, scales, zero_points).decode(tile, F32, rebuilt)
         comparer.add(tile, values, rebuilt)
         # An earlier tile has stored the scales of the blocks that it began.
         begun = tile.across if tile.first_row else 0
         fresh = scales[begun * scheme.scale.bits // 8 :], zero_points[begun:]
-        yield EncodedTile(tile.start, values, codes, *fresh), comparer.stats[0]
+        yield EncodedRows(codes, *fresh), comparer.stats[0]
 
 
 def _decoder(

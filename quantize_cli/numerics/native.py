@@ -42,7 +42,7 @@ from quantize_cli.numerics.records import (
 )
 
 PARAMETERS: dict[str, tuple[Any, ...]] = {
-    "encoding.encode": (DenseTile, QuantizedTile, Strip, Search, Totals, c_int64),
+    "encoding.encode": (DenseTile, QuantizedTile, Strip, Search, c_int64, c_int64, Totals, c_int64),
     "decoding.decode": (QuantizedTile, DenseTile, Strip, FloatPointer),
     "decoding.multiply": (QuantizedTile, FloatPointer, c_int64, Strip, FloatPointer),
     "block_encoding.encode": (

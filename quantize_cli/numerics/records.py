@@ -56,7 +56,7 @@ class PositionPointer(c_void_p):
 
 
 class Stage(IntEnum):
-    """Blocks that fit in a strip are quantized in one pass. Taller ones take one pass for each stage."""
+    """Blocks that fit in a tile are quantized in one call. Taller ones take one pass for each stage."""
 
     ALL = 0
     RANGES = 1

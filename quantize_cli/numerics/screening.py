@@ -1,4 +1,6 @@
-"""Find and name the value that makes a tile impossible to quantize."""
+"""Find and name the value that makes a weight impossible to quantize."""
+
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -6,6 +8,7 @@ from quantize_cli.errors import InvalidValueError
 from quantize_cli.numerics.blocks import Shape
 from quantize_cli.numerics.elements import F32, Element
 from quantize_cli.numerics.schemes import Scheme
+from quantize_cli.numerics.tiling import TILE_VALUES, Matrix, Read
 
 
 def largest_value(scheme: Scheme) -> float:
@@ -17,18 +20,20 @@ def refuse_unusable(
     name: str,
     shape: Shape,
     scheme: Scheme,
-    start: int,
-    data: memoryview | bytes,
+    matrices: Iterable[Matrix],
+    read: Read,
     source: Element,
     limit: float,
 ) -> None:
-    """Raise for the first value from position `start` on that is not finite or is past `limit`, if any."""
-    values = np.frombuffer(data, source.dtype).astype(np.float64)
-    unusable = ~(np.abs(values) <= limit)
-    if not unusable.any():
+    """Raise for the first value of `matrices` that is not finite or is past `limit`, if any."""
+    for tile in (tile for matrix in matrices for tile in matrix.slices(matrix.rows_in(TILE_VALUES))):
+        values = read(tile.start, tile.stop).view(source.dtype).astype(np.float64)
+        if (unusable := ~(np.abs(values) <= limit)).any():
+            break
+    else:
         return
     first = int(unusable.argmax())
-    value, position = values[first], _position(start + first, shape, scheme.block.row_axis(shape))
+    value, position = values[first], _position(tile.start + first, shape, scheme.block.row_axis(shape))
     if not np.isfinite(value):
         found = "NaN" if np.isnan(value) else f"{value:+}".replace("inf", "Inf")
         raise InvalidValueError(

@@ -12,11 +12,15 @@ STRIP_VALUES = 1 << 12
 """What a kernel passes over several times, so it should stay in the first-level cache."""
 TILE_VALUES = 1 << 19
 """What is read, hashed and handed to a kernel at once."""
+RUN_BYTES = 1 << 19
+"""The output of several tiles, which is hashed and written at once."""
 BAND_VALUES = 1 << 22
 """What one thread takes at once."""
 
 Read = Callable[[int, int], Bytes]
 """The bytes of the values from one position up to another, valid until the next call."""
+See = Callable[[Bytes], object]
+"""Is shown the bytes of each value once, in order, while they are in the cache."""
 
 
 class Matrix(NamedTuple):

@@ -18,7 +18,7 @@ from quantize_cli.numerics.ggml.layouts import Packed
 from quantize_cli.numerics.packing import Bytes
 from quantize_cli.numerics.quantized import Quantized
 from quantize_cli.numerics.schemes import Method, Scheme
-from quantize_cli.numerics.tiling import Matrix, matrices
+from quantize_cli.numerics.tiling import Matrix, See, matrices
 from quantize_cli.weights.reading import Reader, Reading
 
 DENSE_ELEMENTS = {"F32": F32, "F16": F16, "BF16": BF16}
@@ -111,10 +111,8 @@ class Band(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """Values from position `start` on, and the bytes that they add to each stored tensor, in order."""
+    """The bytes that some of a band's values add to each stored tensor, in order."""
 
-    start: int
-    source: memoryview | bytes
     parts: Sequence[memoryview | bytes]
     stats: ErrorStats
     """The errors of the band so far."""
@@ -152,10 +150,12 @@ class Codec(Protocol):
     def offsets(self, band: Band) -> Sequence[int]:
         """The byte at which the band starts in each stored tensor."""
 
-    def encode(self, band: Band, reader: Reader, method: Method, global_scale: float) -> Iterator[Encoded]:
-        """Quantize the band, tile by tile."""
+    def encode(
+        self, band: Band, reader: Reader, see: See, method: Method, global_scale: float
+    ) -> Iterator[Encoded]:
+        """Quantize the band, run by run."""
 
-    def move(self, band: Band, source: Decoder) -> Iterator[Encoded]:
+    def move(self, band: Band, source: Decoder, see: See) -> Iterator[Encoded]:
         """Store the codes of another scheme, which this band's scheme holds, as they are."""
 
     def store(self, band: Band, solution: Solution) -> Sequence[bytes]:

@@ -42,10 +42,17 @@ class DenseReader:
 
     def __init__(self, tensor: TensorInfo, element: Element, reading: Reading) -> None:
         self.element, self.tensor, self._reading = element, tensor, reading
+        self._count = -1
 
     def read(self, start: int, stop: int) -> Bytes:
-        size, reading = self.element.bits // 8, self._reading
-        return read_bytes(reading.files, self.tensor, reading.role, start * size, stop * size)
+        """Reads of one length give the same array, so that a caller need not look its address up again."""
+        stop_if_asked()
+        size = self.element.bits // 8
+        if stop - start != self._count:
+            self._count, self._data = stop - start, buffer(self._reading.role, (stop - start) * size)
+            self._view = self._data.data
+        self._reading.files.read(self.tensor, start * size, self._view)
+        return self._data
 
 
 def buffer(role: str, size: int) -> Bytes:

@@ -52,6 +52,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", PIECE_BYTES // 4)
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 2 * PATIENCE_SECONDS)
     monkeypatch.setattr(batches, "BATCH_BYTES", PIECE_BYTES // 2)
+    monkeypatch.setattr(batches, "BUNDLE_BYTES", PIECE_BYTES // 2)
     with mock_hub(monkeypatch, tmp_path / "home") as hub:
         yield hub
 

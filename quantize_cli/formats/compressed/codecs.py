@@ -14,13 +14,13 @@ from quantize_cli.formats.compressed.decoding import ZeroPoints, decode_stack, o
 from quantize_cli.numerics.blocks import Block, Shape, ceil_divide
 from quantize_cli.numerics.decoder import Decoder
 from quantize_cli.numerics.elements import BF16, E8M0, F16, F32, FP6_E2M3, FP8_E4M3, Element
-from quantize_cli.numerics.encoder import EncodedTile, Encoder, encoder_for, stack_capacity
+from quantize_cli.numerics.encoder import EncodedRows, Encoder, encoder_for, stack_capacity
 from quantize_cli.numerics.error_stats import ErrorStats
 from quantize_cli.numerics.moving import move_codes
 from quantize_cli.numerics.packing import Bytes, Packing, pack, unpack
 from quantize_cli.numerics.quantized import Quantized
 from quantize_cli.numerics.schemes import MICROSCALED_SCHEMES, Method, Scheme
-from quantize_cli.numerics.tiling import Matrix
+from quantize_cli.numerics.tiling import Matrix, See
 from quantize_cli.weights.decoded import Decoded
 from quantize_cli.weights.encoding import (
     Band,
@@ -38,8 +38,8 @@ from quantize_cli.weights.reading import Reader, Reading
 METHOD = "compressed-tensors"
 # Loaders misread an MX scale that is labelled F8_E8M0.
 SCALE_DTYPES = {F32: "F32", F16: "F16", BF16: "BF16", FP8_E4M3: "F8_E4M3", E8M0: "U8"}
-Tiles = Iterable[tuple[EncodedTile, ErrorStats]]
-"""The tiles of one matrix, each with the errors so far."""
+Runs = Iterable[tuple[EncodedRows, ErrorStats]]
+"""The runs of one matrix, each with the errors so far."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,18 +100,20 @@ class Compression:
         }
         return [offsets.get(part, 0) for part in self.tensors(band.shape, band.encoding)]
 
-    def encode(self, band: Band, reader: Reader, method: Method, global_scale: float) -> Iterator[Encoded]:
-        def tiles(matrix: Matrix) -> Tiles:
+    def encode(
+        self, band: Band, reader: Reader, see: See, method: Method, global_scale: float
+    ) -> Iterator[Encoded]:
+        def runs(matrix: Matrix) -> Runs:
             encoder = self._encoder(band, matrix, reader.element, method)
-            encoded = encoder.encode(matrix, reader.read, global_scale, band.survey)
-            return ((tile, encoder.stats) for tile in encoded)
+            encoded = encoder.encode(matrix, reader.read, see, global_scale, band.survey)
+            return ((run, encoder.stats) for run in encoded)
 
-        return self._runs(band, map(tiles, band.matrices), global_scale)
+        return self._encoded(band, map(runs, band.matrices), global_scale)
 
-    def move(self, band: Band, source: Decoder) -> Iterator[Encoded]:
-        scheme = band.encoding.scheme
-        moved = (move_codes(source, band.shape, one, scheme, self.packing(scheme)) for one in band.matrices)
-        return self._runs(band, moved, source.global_scale)
+    def move(self, band: Band, source: Decoder, see: See) -> Iterator[Encoded]:
+        scheme, packing = band.encoding.scheme, self.packing(band.encoding.scheme)
+        moved = (move_codes(source, band.shape, one, scheme, packing, see) for one in band.matrices)
+        return self._encoded(band, moved, source.global_scale)
 
     def store(self, band: Band, solution: Solution) -> Sequence[bytes]:
         assert isinstance(solution, Quantized)
@@ -165,16 +167,16 @@ class Compression:
         scheme, signed = band.encoding.scheme, method == "search" and band.encoding.has_signed_scales
         return encoder_for(matrix, source, scheme, method, self.packing(scheme), signed=signed)
 
-    def _runs(self, band: Band, matrices: Iterable[Tiles], global_scale: float) -> Iterator[Encoded]:
+    def _encoded(self, band: Band, matrices: Iterable[Runs], global_scale: float) -> Iterator[Encoded]:
         zero_points, stats = [np.empty(0, np.int16)], ErrorStats()
-        for tiles in matrices:
+        for runs in matrices:
             before = stats
-            for tile, so_far in tiles:
+            for run, so_far in runs:
                 stats = ErrorStats.total([before, so_far])
-                zero_points.append(tile.zero_points.copy())
-                yield Encoded(tile.start, tile.source.data, (tile.codes.data, tile.scales.data), stats)
+                zero_points.append(run.zero_points.copy())
+                yield Encoded((run.codes.data, run.scales.data), stats)
         closing = self._closing(band, np.concatenate(zero_points), global_scale)
-        yield Encoded(0, b"", (b"", b"", *closing), stats)
+        yield Encoded((b"", b"", *closing), stats)
 
     def _closing(self, band: Band, zero_points: NDArray[np.int16], global_scale: float) -> Iterator[bytes]:
         """What a band stores after its codes and scales. The first band alone stores the last two."""

@@ -10,7 +10,7 @@ from quantize_cli.checkpoint.tensors import TensorInfo, TensorSpec
 from quantize_cli.numerics.blocks import Shape, ceil_divide
 from quantize_cli.numerics.decoder import Decoder
 from quantize_cli.numerics.elements import E8M0, F32, Element
-from quantize_cli.numerics.encoder import EncodedTile, encoder_for
+from quantize_cli.numerics.encoder import EncodedRows, encoder_for
 from quantize_cli.numerics.error_stats import ErrorStats
 from quantize_cli.numerics.ggml.coder import coder_for
 from quantize_cli.numerics.ggml.layouts import Packed
@@ -20,14 +20,14 @@ from quantize_cli.numerics.ggml.types import BLOCK_TYPES, BlockType, scheme_of
 from quantize_cli.numerics.moving import move_codes
 from quantize_cli.numerics.packing import Bytes, Packing, require_size
 from quantize_cli.numerics.schemes import Method
-from quantize_cli.numerics.tiling import TILE_VALUES, Matrix
+from quantize_cli.numerics.tiling import TILE_VALUES, Matrix, See
 from quantize_cli.weights.decoded import require_fit
 from quantize_cli.weights.encoding import Band, Encoded, EncodedStack, Encoding, Part, Parts, Solution
 from quantize_cli.weights.reading import Reader, Reading, buffer, read_bytes, split
 from quantize_cli.weights.views import byte_range
 
 NIBBLES = Packing(4)
-Tiles = Iterable[tuple[EncodedTile, ErrorStats]]
+Runs = Iterable[tuple[EncodedRows, ErrorStats]]
 
 
 @cache
@@ -54,14 +54,16 @@ class BlockCodec:
     def offsets(self, band: Band) -> Sequence[int]:
         return [self._size(band.start)]
 
-    def encode(self, band: Band, reader: Reader, method: Method, global_scale: float) -> Iterator[Encoded]:
+    def encode(
+        self, band: Band, reader: Reader, see: See, method: Method, global_scale: float
+    ) -> Iterator[Encoded]:
         if self.block_type.scale == E8M0:
-            return _converted(_plain_tiles(band, matrix, reader, method) for matrix in band.matrices)
-        return self._searched(band, reader, method)
+            return _converted(_plain_runs(band, matrix, reader, see, method) for matrix in band.matrices)
+        return self._searched(band, reader, see, method)
 
-    def move(self, band: Band, source: Decoder) -> Iterator[Encoded]:
+    def move(self, band: Band, source: Decoder, see: See) -> Iterator[Encoded]:
         scheme = band.encoding.scheme
-        return _converted(move_codes(source, band.shape, one, scheme, NIBBLES) for one in band.matrices)
+        return _converted(move_codes(source, band.shape, one, scheme, NIBBLES, see) for one in band.matrices)
 
     def store(self, band: Band, solution: Solution) -> Sequence[bytes]:
         assert isinstance(solution, Packed)
@@ -100,32 +102,33 @@ class BlockCodec:
         coder_for(self.block_type).decode(data, F32, values)
         return values
 
-    def _searched(self, band: Band, reader: Reader, method: Method) -> Iterator[Encoded]:
+    def _searched(self, band: Band, reader: Reader, see: See, method: Method) -> Iterator[Encoded]:
         coder, recipe, stats = coder_for(self.block_type), recipe_for(self.block_type, method), ErrorStats()
         for matrix in band.matrices:
             for tile in matrix.slices(matrix.rows_in(TILE_VALUES)):
                 source = reader.read(tile.start, tile.stop)
+                see(source)
                 data, errors = coder.encode(source, reader.element, recipe)
                 stats = ErrorStats.total([stats, *errors])
-                yield Encoded(tile.start, source.data, [data.data], stats)
+                yield Encoded([data.data], stats)
 
     def _size(self, values: int) -> int:
         return values // self.block_type.values * self.block_type.size
 
 
-def _plain_tiles(band: Band, matrix: Matrix, reader: Reader, method: Method) -> Tiles:
+def _plain_runs(band: Band, matrix: Matrix, reader: Reader, see: See, method: Method) -> Runs:
     """MXFP4 is a plain scheme too. Values that were MXFP4 before come through its encoder exactly."""
     encoder = encoder_for(matrix, reader.element, band.encoding.scheme, method, NIBBLES)
-    return ((tile, encoder.stats) for tile in encoder.encode(matrix, reader.read))
+    return ((run, encoder.stats) for run in encoder.encode(matrix, reader.read, see))
 
 
-def _converted(matrices: Iterable[Tiles]) -> Iterator[Encoded]:
+def _converted(matrices: Iterable[Runs]) -> Iterator[Encoded]:
     stats = ErrorStats()
-    for tiles in matrices:
+    for runs in matrices:
         before = stats
-        for tile, so_far in tiles:
+        for run, so_far in runs:
             stats = ErrorStats.total([before, so_far])
-            yield Encoded(tile.start, tile.source.data, [as_blocks(tile).data], stats)
+            yield Encoded([as_blocks(run).data], stats)
 
 
 class _Decoded:

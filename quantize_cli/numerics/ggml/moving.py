@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from quantize_cli.numerics.encoder import EncodedTile
+from quantize_cli.numerics.encoder import EncodedRows
 from quantize_cli.numerics.packing import Bytes
 
 
-def as_blocks(tile: EncodedTile) -> Bytes:
+def as_blocks(tile: EncodedRows) -> Bytes:
     """Each scale before its 32 codes. A byte of the tile holds neighbours, and one of ggml's two 16 apart."""
     halves = tile.codes.view("<u8").reshape(-1, 2).T.copy().view(np.uint8)
     first, second = halves.astype("<u2")

@@ -39,6 +39,8 @@ def round_row(strip: Record, row: int, tile: Record, search: Record, stream: Poi
     element, across, start = tile.element, tile.blocks.across, row * tile.codes.columns
     # From 2^23 up, a float's low bits are the whole number that was added.
     offset, sign = np.float32((1 << 23) + (1 << (tile.codes.bits - 1))), 1 << (element.bits - 1)
+    if writes_in_place(tile):
+        offset += np.float32(tile.codes.flipped_bits)  # Adding a byte's top bit flips it.
     zeros = spread(0)
     sums = (zeros, zeros, zeros, zeros)
     for segment in range(row * across, (row + 1) * across):
@@ -56,7 +58,7 @@ def round_row(strip: Record, row: int, tile: Record, search: Record, stream: Poi
                 codes = where((originals < zeros) & (zeros < rounded), codes | sign, codes)
             sums = add_errors(sums, values, rounded * step, gains)
             if writes_in_place(tile):
-                store(stream, at, at + LANES, codes ^ tile.codes.flipped_bits)
+                store(stream, at, at + LANES, codes)
             else:
                 # The next block overwrites what this one writes past its end.
                 store(view(strip.codes, np.uint16, at - start), 0, LANES, codes)
@@ -80,34 +82,39 @@ def encode_row(strip: Record, top: int, row: int, tile: Record, search: Record, 
         pack_row(strip.codes, tile.codes, top + row)
 
 
-def encode(
-    source: Pointer,
-    target: Pointer,
-    strip_pointer: Pointer,
-    search_pointer: Pointer,
+@compiled
+def sweep(
+    dense: Record,
+    tile: Record,
+    strip: Record,
+    search: Record,
+    stage: int,
+    rows: tuple[int, int, int],
     totals: Pointer,
     rows_per_total: int,
 ) -> None:
-    """Run a stage over a tile. In any stage but ALL, the tile lies within one row of blocks."""
-    dense, tile, strip, search = source[0], target[0], strip_pointer[0], search_pointer[0]
-    stage, blocks, columns = search.stage, tile.blocks, tile.codes.columns
-    bottom = 0
-    while bottom < tile.codes.rows:
-        top, bottom = bottom, min(bottom + strip.rows, tile.codes.rows)
-        rows = bottom - top
-        count, segments = (rows + blocks.rows - 1) // blocks.rows * blocks.across, rows * blocks.across
-        measures = view(strip.measures, np.float32, top if strip.keeps_rows else 0)
+    """Run a stage over some rows, which in any stage but ALL lie within one row of blocks.
+
+    `rows` are the one at which `dense` starts, the first to sweep, and the one to stop at.
+    """
+    (origin, first, stop), blocks, columns = rows, tile.blocks, tile.codes.columns
+    bottom = first
+    while bottom < stop:
+        top, bottom = bottom, min(bottom + strip.rows, stop)
+        height, start = bottom - top, (top - origin) * columns
+        count, segments = (height + blocks.rows - 1) // blocks.rows * blocks.across, height * blocks.across
+        measures = view(strip.measures, np.float32, top - origin if strip.keeps_rows else 0)
         # A taller block has the same candidates in every strip.
-        is_new = stage == ALL or top == 0
-        if stage == ALL and blocks.rows > 1:
+        is_new = stage == ALL or top == first
+        if is_new and stage <= RANGES and search.stage == ALL and blocks.rows > 1:
             for at in range((ERRORS + search.candidates) * search.capacity):
                 search.lowest[at] = 0
         if stage <= RANGES:
-            read_ranges(dense, top * columns, strip, segments, measures)
+            read_ranges(dense, start, strip, segments, measures)
             if blocks.rows > 1:
                 extend_ranges(strip, segments, measures, search)
         else:
-            widen(dense.data, top * columns, rows * columns, dense.element, strip.values)
+            widen(dense.data, start, height * columns, dense.element, strip.values)
         if stage == RANGES:
             continue
         if is_new:
@@ -121,5 +128,29 @@ def encode(
         if is_new:
             keep_best(search, count, tile.scales.global_scale)
             store_scales(search, count, tile.scales, top // blocks.rows * blocks.across)
-        for row in range(rows):
+        for row in range(height):
             encode_row(strip, top, row, tile, search, view(totals, np.float64, (top + row) // rows_per_total))
+
+
+def encode(
+    source: Pointer,
+    target: Pointer,
+    strip_pointer: Pointer,
+    search_pointer: Pointer,
+    top: int,
+    bottom: int,
+    totals: Pointer,
+    rows_per_total: int,
+) -> None:
+    """Run a stage over the target's rows from `top` up to `bottom`, which are all that `source` holds."""
+    dense, tile, strip, search = source[0], target[0], strip_pointer[0], search_pointer[0]
+    # A row of blocks that is taller than a strip is swept once for each stage.
+    is_staged = search.stage == ALL and strip.rows < tile.blocks.rows
+    first, stage = top, RANGES if is_staged else search.stage
+    while first < bottom:
+        stop = min(first + tile.blocks.rows, bottom) if is_staged else bottom
+        sweep(dense, tile, strip, search, stage, (top, first, stop), totals, rows_per_total)
+        if is_staged and stage != CODES:
+            stage = TRIALS if stage == RANGES and search.candidates > 1 else CODES
+        else:
+            first, stage = stop, RANGES
