@@ -22,6 +22,7 @@ import xxhash
 
 from quantize_cli.numerics.cpus import Cpu, this_cpu
 from quantize_cli.numerics.records import (
+    Attention,
     BlockGrid,
     BlockRoom,
     Blocks,
@@ -71,6 +72,7 @@ PARAMETERS: dict[str, tuple[Any, ...]] = {
     "dense.add_low_rank": (DenseTile, DenseTile, LowRank, FloatPointer, FloatPointer),
     "dense.rescale": (FloatPointer, DenseTile, c_int64, c_int64, FloatPointer, c_int64, FloatPointer),
     "feedback.round_run": (ColumnRun, Levels, FloatPointer),
+    "attention.attend": (Attention,),
     "bitstream.pack": (CodePointer, CodeStream),
     "bitstream.unpack": (CodeStream, CodePointer),
     "transposing.narrow": (CodePointer, c_int64, CodePointer, c_int64, c_int64, c_int64),

@@ -16,6 +16,8 @@ ROWS_AT_ONCE, COLUMNS_AT_ONCE = 8, 512
 """The part of a low-rank product that is summed before it is added to a weight."""
 FEEDBACK_ROWS = 4 * LANES
 """The rows that GPTQ's loop rounds at once."""
+QUERIES_AT_ONCE = 4
+"""The queries that share one pass over the keys and values."""
 LOWEST, HIGHEST, ENERGY, ERRORS = range(4)
 """What is measured of a block, in order. There are errors for each candidate scale."""
 MOST_CANDIDATES = 4
@@ -188,6 +190,28 @@ class ColumnRun(Structure):
         *((name, FloatPointer) for name in ("values", "steps", "feedback", "minima", "costs", "moves")),
         ("errors", FloatPointer),
         ("best", FloatPointer),
+    )
+
+
+class Heads(Structure):
+    """A tensor of [samples, heads, tokens, width], whose last stride is 1."""
+
+    _fields_ = (
+        ("tile", DenseTile),
+        *((name, c_int64) for name in ("heads", "tokens", "width")),
+        *((name, c_int64) for name in ("sample_stride", "head_stride", "token_stride")),
+    )
+
+
+class Attention(Structure):
+    """`rooms` holds `room_size` zeros for each thread. `claims` counts the rooms and heads taken."""
+
+    _fields_ = (
+        *((name, Heads) for name in ("query", "key", "value", "output")),
+        *((name, c_int64) for name in ("samples", "is_causal", "room_size")),
+        ("rooms", FloatPointer),
+        ("claims", PositionPointer),
+        ("scale", c_float),
     )
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from quantize_cli.calibration.data.openings import Opening
 from quantize_cli.calibration.data.text import opening_tokens
 from quantize_cli.calibration.footprint import WRITTEN_TOGETHER
-from quantize_cli.calibration.model.decoding import SharedKeyAttention, cache_keyword, preallocated_cache
+from quantize_cli.calibration.model.attention import FastAttention
+from quantize_cli.calibration.model.decoding import cache_keyword, preallocated_cache
 from quantize_cli.calibration.model.internals import forget_positions
 from quantize_cli.errors import InvalidValueError
 from quantize_cli.progress import WRITE_TEXT, Progress
@@ -51,7 +52,7 @@ def generate_samples(
         logits = barred = masks[kinds].float().log().to(embedding.device)
         for position in range(len(opening), length):
             if position > len(opening):
-                with SharedKeyAttention():
+                with FastAttention():
                     output = model(batch[:, seen:position], use_cache=True, **cache)
                 logits, seen = output.logits[:, -1].float().add_(barred), position
             drawn = _draw(logits, draws[first : first + len(batch), position])

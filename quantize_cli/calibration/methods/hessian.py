@@ -84,10 +84,13 @@ class LayerInputs:
     def inherited_error(self, weight: Tensor, outputs: Sequence[Tensor] | None) -> Tensor:
         """W (X - Y)ᵀ Y. With the `outputs` X Wᵀ at hand, that is cheaper for a layer that narrows."""
         if self._input_error is None:
-            # The cheaper way is a small difference of large sums, which BF16 is too coarse for.
+            # The cheapest way is a small difference of large sums, which BF16 is too coarse for.
             if outputs is not None and outputs[0].dtype == torch.float32:
                 return self._against_inputs(outputs, len(weight)).sub_(weight @ self.hessian)
             gaps = (x - y for x, y in zip(self.original, self.quantized, strict=True))
+            if 2 * len(weight) < len(self.hessian) and outputs is not None:
+                rounded = weight.to(outputs[0].dtype)
+                return self._against_inputs((gap @ rounded.T for gap in gaps), len(weight))
             self._input_error = self._against_inputs(gaps, len(self.hessian))
         return weight @ self._input_error
 

@@ -1,7 +1,7 @@
 """Take the original and the quantized model through the text side by side, solving each layer on the way."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from quantize_cli.calibration.methods.interface import Calibrated, Encoded, Task
 from quantize_cli.calibration.methods.layer import Solver, layer_of
 from quantize_cli.calibration.methods.rounding import Rounding
 from quantize_cli.calibration.methods.stacks import StackingSolver, stack_size
+from quantize_cli.calibration.model.attention import FastAttention
 from quantize_cli.calibration.model.batches import Batch, batches_of
 from quantize_cli.calibration.model.block_pass import BATCH_SIZE
 from quantize_cli.calibration.model.experts import SeparateExperts, routing
@@ -71,6 +72,7 @@ class SequentialPipeline:
                 task, tied, self._solve, lambda *_: progress(SOLVE, self._done_bytes, self._total_bytes)
             )
         with (
+            FastAttention() if model.device.place.type == "cpu" else nullcontext(),
             model.loaded(model.outside_blocks),
             replacing_forward([*self._layers, *experts, model.head], pausing_forward),
             replacing_forward(model.blocks, _enter_block),
