@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -23,9 +24,11 @@ from quantize_cli.wording import name_some
 
 LENGTH_BYTES = 8
 METADATA_KEY = "__metadata__"
-LONG_HEADER_BYTES = 500_000
-USUAL_ENTRY_BYTES = 400
-"""More than a real tensor takes in a header, name included."""
+BATCH_TENSORS = 4096
+"""JSON is encoded in batches: all at once would show in peak memory, and one by one in time."""
+CROWDED_TENSORS = 5000
+"""From here on, the library's own check of a header is slow, so a canonical one is spared it."""
+COMMON_DTYPES = frozenset(("F32", "F16", "BF16", "F8_E4M3", "I64", "I32", "I8", "U8"))
 REPLACE = "download or save the file again"
 
 OTHER_FORMATS = {
@@ -57,6 +60,8 @@ class Header:
     tensors: list[TensorInfo]
     """In the order of their bytes."""
     metadata: dict[str, str]
+    is_canonical: bool = False
+    """Whether it is, byte for byte, what safetensors writes for tensors that all its releases take."""
 
 
 def read_header(path: Path) -> Header:
@@ -69,25 +74,20 @@ def read_header(path: Path) -> Header:
                 file.seek(start)
                 return file.read(count)
 
-            # The library's check takes about 1 kB a tensor, which must not come on top of our records.
-            if is_crowded := _is_crowded(read, size, str(path)):
-                objection = _ask_library(path)
-                _release_freed_memory()
             header = parse_header(read, size, path, str(path))
-        if is_crowded:
-            _release_freed_memory()
-        else:
-            objection = _ask_library(path)
-    # Our own checks speak first, since they name the tensor at fault.
-    if objection:
-        raise CheckpointError(f"{path}: safetensors refuses it ({objection}); {REPLACE}")
+        is_crowded = len(header.tensors) >= CROWDED_TENSORS
+        # Our own checks speak first, since they name the tensor at fault.
+        if not (is_crowded and header.is_canonical) and (objection := _ask_library(path)):
+            raise CheckpointError(f"{path}: safetensors refuses it ({objection}); {REPLACE}")
+    if is_crowded:
+        _release_freed_memory()
     return header
 
 
 def parse_header(read: Read, size: int, file: Path, place: str) -> Header:
     """The header of a file of `size` bytes, which messages call `place`."""
     length = _header_length(read, size, place)
-    names, entries, metadata = _decode(read(LENGTH_BYTES, length), place)
+    names, entries, metadata, is_compact = _decode(read(LENGTH_BYTES, length), place)
     tensors = _locate(names, entries, LENGTH_BYTES + length, file, place)
     expected = tensors[-1].stop if tensors else LENGTH_BYTES + length
     if expected != size:
@@ -95,26 +95,13 @@ def parse_header(read: Read, size: int, file: Path, place: str) -> Header:
         raise CheckpointError(
             f"{place}: {fault}: it has {size:,} bytes, and its header describes {expected:,}; {REPLACE}"
         )
-    return Header(tensors, metadata)
+    # An empty tensor may have sides whose product overflows.
+    are_common = all([tensor.dtype in COMMON_DTYPES and tensor.start < tensor.stop for tensor in tensors])
+    return Header(tensors, metadata, is_compact and are_common)
 
 
 def too_many_tensors_error(place: Path | str, limit: int = MAX_TENSORS) -> CheckpointError:
     return CheckpointError(f"{place}: has more tensors than the limit of {limit:,}")
-
-
-def _is_crowded(read: Read, size: int, place: str) -> bool:
-    """Whether a header is long because of its many tensors, and so safe to hand over unchecked."""
-    length = _header_length(read, size, place)
-    if length < LONG_HEADER_BYTES:
-        return False
-    return length < _count_entries(read(LENGTH_BYTES, length), place) * USUAL_ENTRY_BYTES
-
-
-def _count_entries(text: bytes, place: str) -> int:
-    """A close guess at the number of tensors, which is much cheaper than parsing."""
-    if (count := text.count(b'"data_offsets"')) > MAX_TENSORS:
-        raise too_many_tensors_error(place)
-    return count
 
 
 def _ask_library(path: Path) -> str | None:
@@ -153,8 +140,11 @@ def _header_length(read: Read, size: int, place: str) -> int:
     return length
 
 
-def _decode(text: bytes, place: str) -> tuple[list[str], list[Entry], dict[str, str]]:
-    _count_entries(text, place)
+def _decode(text: bytes, place: str) -> tuple[list[str], list[Entry], dict[str, str], bool]:
+    """The last result says whether encoding the others gives `text` back, so that it hides nothing."""
+    # Counting is much cheaper than parsing.
+    if text.count(b'"data_offsets"') > MAX_TENSORS:
+        raise too_many_tensors_error(place)
     subject = "its header"
     try:
         members = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
@@ -168,14 +158,29 @@ def _decode(text: bytes, place: str) -> tuple[list[str], list[Entry], dict[str, 
             raise ValueError("it cannot be decoded")
         # A repeated name hides an entry, whose brace is then left over.
         subject = "its header"
-        has_spare_braces = text.count(b"{") > 1 + raw_metadata.count(b"{") + len(entries)
+        names = list(members)
+        del members
+        is_compact = _is_encoding_of(text, names, entries, metadata)
+        has_spare_braces = not is_compact and text.count(b"{") > 1 + raw_metadata.count(b"{") + len(entries)
         repeated = _repeated_names(text) if has_spare_braces else []
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         cause = "nested too deeply" if isinstance(error, RecursionError) else error
         raise CheckpointError(f"{place}: {subject} is damaged ({cause}); {REPLACE}") from error
     if repeated:
         raise CheckpointError(f"{place}: its header lists {name_some(repeated)} more than once; {REPLACE}")
-    return list(members), entries, metadata or {}
+    return names, entries, metadata or {}, is_compact
+
+
+def _is_encoding_of(text: bytes, names: list[str], entries: list[Entry], metadata: object) -> bool:
+    pieces = [b"" if metadata is None else msgspec.json.encode({METADATA_KEY: metadata})[1:-1]]
+    batches = (slice(start, start + BATCH_TENSORS) for start in range(0, len(names), BATCH_TENSORS))
+    tables = (dict(zip(names[batch], entries[batch], strict=True)) for batch in batches)
+    position, separator = 0, b"{"
+    for piece in filter(None, chain(pieces, (msgspec.json.encode(table)[1:-1] for table in tables))):
+        if not text.startswith(separator + piece, position):
+            return False
+        position, separator = position + 1 + len(piece), b","
+    return text[position:].rstrip(b" ") == b"}"
 
 
 def _decode_entries(members: Collection[msgspec.Raw]) -> list[Entry] | None:

@@ -12,15 +12,19 @@ import msgspec
 
 from quantize_cli.bulk import map_alike
 from quantize_cli.checkpoint.failures import system_failures
-from quantize_cli.checkpoint.headers import LENGTH_BYTES, METADATA_KEY, Entry, too_many_tensors_error
+from quantize_cli.checkpoint.headers import (
+    BATCH_TENSORS,
+    LENGTH_BYTES,
+    METADATA_KEY,
+    Entry,
+    too_many_tensors_error,
+)
 from quantize_cli.checkpoint.limits import MAX_HEADER_BYTES, MAX_TENSORS
 from quantize_cli.checkpoint.tensors import DTYPE_BITS, Shape, TensorInfo, TensorSpec
 from quantize_cli.errors import CheckpointError
 from quantize_cli.wording import name_some
 
 ALIGNMENT = 8
-BATCH_TENSORS = 4096
-"""JSON is encoded in batches: all at once would show in peak memory, and one by one in time."""
 
 
 Group = tuple[str, tuple[TensorSpec, ...]]

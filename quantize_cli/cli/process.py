@@ -18,8 +18,8 @@ def main() -> NoReturn:
     # With huge pages, torch spends far less of calibration in page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Imports and plans make many objects and almost no garbage. At the default of 700 the collector
-    # walks them hundreds of times. Under this one, a dense model's run ends before it starts.
-    gc.set_threshold(250_000)
+    # walks them hundreds of times. Under this one, most runs end before it starts.
+    gc.set_threshold(1_000_000)
     sys.stdout = _own_stream(1, sys.stdout)
     sys.stderr = _own_stream(2, sys.stderr)
     signals.install()

@@ -11,7 +11,8 @@ import xxhash
 
 from quantize_cli.checkpoint.checkpoint import MANIFEST_NAME
 from quantize_cli.checkpoint.failures import system_failures
-from quantize_cli.checkpoint.layout import BATCH_TENSORS, ManifestSlot
+from quantize_cli.checkpoint.headers import BATCH_TENSORS
+from quantize_cli.checkpoint.layout import ManifestSlot
 from quantize_cli.checkpoint.publishing import replace_file
 from quantize_cli.checkpoint.tensors import TensorInfo
 from quantize_cli.engine.checksums import DIGEST_BYTES, PIECE_BYTES, WriteResult, checksum_tensors

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from quantize_cli import CheckpointError
 from quantize_cli.checkpoint import layout as layout_module
-from quantize_cli.checkpoint.layout import BATCH_TENSORS, alone, create_shards, lay_out
+from quantize_cli.checkpoint.headers import BATCH_TENSORS
+from quantize_cli.checkpoint.layout import alone, create_shards, lay_out
 from quantize_cli.checkpoint.opening import open_checkpoint
 from quantize_cli.checkpoint.tensors import DTYPE_BITS, TensorSpec
 from tests.support.checkpoints import INDEX_NAME
