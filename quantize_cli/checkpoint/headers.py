@@ -96,7 +96,7 @@ def parse_header(read: Read, size: int, file: Path, place: str) -> Header:
             f"{place}: {fault}: it has {size:,} bytes, and its header describes {expected:,}; {REPLACE}"
         )
     # An empty tensor may have sides whose product overflows.
-    are_common = all([tensor.dtype in COMMON_DTYPES and tensor.start < tensor.stop for tensor in tensors])
+    are_common = all(tensor.dtype in COMMON_DTYPES and tensor.start < tensor.stop for tensor in tensors)
     return Header(tensors, metadata, is_compact and are_common)
 
 

@@ -1,12 +1,17 @@
 import json
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors
+from hypothesis import given
+from hypothesis import strategies as st
 
 from quantize_cli import CheckpointError
-from quantize_cli.checkpoint.headers import read_header
+from quantize_cli.checkpoint import headers
+from quantize_cli.checkpoint.headers import BATCH_TENSORS, CROWDED_TENSORS, parse_header, read_header
+from tests.support.arrays import seeded
 from tests.support.checkpoints import NUMPY_DTYPES, write_file, write_raw
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 269060552\n"
@@ -131,3 +136,57 @@ def test_the_library_checks_headers_of_any_length_but_our_errors_come_first(path
     assert "truncated" in refusal(write_raw(path, text, bytes(7)))
     two_dtypes = text.replace(b'"dtype"', b'"dtype": "I32", "dtype"', 1)
     assert "safetensors refuses it" in refusal(write_raw(path, two_dtypes, bytes(8)))
+
+
+@pytest.mark.parametrize("metadata", [None, {"format": "pt", "note": 'a "b" \u00e9'}])
+def test_only_a_crowded_header_that_is_canonical_is_spared_the_library(path, monkeypatch, metadata):
+    count = max(CROWDED_TENSORS, BATCH_TENSORS + 1)
+    write_file(path, {f"{number}": np.ones(1, np.float32) for number in range(count)}, metadata)
+    monkeypatch.setattr(headers, "_ask_library", lambda _: "it was asked")
+    assert len(read_header(path).tensors) == count
+    contents = path.read_bytes()
+    text = contents[8 : -4 * count]
+    before, _, after = text.rpartition(b'"dtype"')
+    assert "it was asked" in refusal(
+        write_raw(path, before + b'"dtype":"I32","dtype"' + after, bytes(4 * count))
+    )
+    assert "it was asked" in refusal(write_file(path, {"few": np.ones(1, np.float32)}))
+
+
+@seeded(1500)
+@given(st.data())
+def test_the_library_takes_whatever_counts_as_canonical(data):
+    text = b'{"__metadata__":{"a":"b"},"x":{"dtype":"F16","shape":[2,1],"data_offsets":[0,4]},'
+    text += b'"y":{"dtype":"U8","shape":[],"data_offsets":[4,5]}}  '
+    overflowing = b'"z":{"dtype":"U8","shape":[4611686018427387904,8,0],"data_offsets":[0,0]},'
+    pieces = [
+        b"",
+        b" ",
+        b"\0",
+        b"\xff",
+        b"\\ud800",
+        b"-",
+        b"0",
+        b".0",
+        b'"a":"c",',
+        b'"shape":[2],',
+        overflowing,
+    ]
+    start = data.draw(st.integers(0, len(text)))
+    text = text[:start] + data.draw(st.sampled_from(pieces)) + text[start + data.draw(st.integers(0, 1)) :]
+    contents = len(text).to_bytes(8, "little") + text + bytes(5)
+    try:
+        header = parse_header(lambda first, count: contents[first:][:count], len(contents), Path(), "here")
+    except CheckpointError:
+        return
+    if header.is_canonical:
+        assert {name for name, _ in safetensors.deserialize(contents)} == {one.name for one in header.tensors}
+
+
+def test_an_empty_tensor_or_a_rare_dtype_is_left_to_the_library(path):
+    for array, is_canonical in (
+        (np.ones(2, "f4"), True),
+        (np.ones(0, "f4"), False),
+        (np.ones(2, "u2"), False),
+    ):
+        assert read_header(write_file(path, {"a": array})).is_canonical == is_canonical

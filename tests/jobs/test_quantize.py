@@ -181,10 +181,11 @@ def test_dequantize_refuses_a_plain_model_and_a_damaged_scale(tmp_path):
 
 def experts(count):
     shapes = {"fc1": (40, 128), "fc2": (24, 256), "fc3": (3, 5)}
+    taller_than_a_strip = {"fc4": (128, 640)}
     return {
         f"layers.{index}.{name}.weight": random_values(index, shape, BF16, magnitude=0.01 * (1 + index % 7))
         for index in range(count)
-        for name, shape in shapes.items()
+        for name, shape in (shapes | taller_than_a_strip if index < 9 else shapes).items()
     }
 
 
@@ -218,6 +219,15 @@ def test_a_nan_among_many_small_weights_is_traced_to_its_own(tmp_path):
     tensors["layers.5.fc2.weight"][7, 200] = np.nan
     with pytest.raises(InvalidValueError, match=r"layers.5.fc2.weight holds NaN at \[7, 200\]"):
         run(tmp_path, tensors)
+
+
+@pytest.mark.parametrize("flags", [{}, {"scheme": "FP8_BLOCK"}, {"axis": 1, "runtime": "qz"}], ids=str)
+def test_a_nan_is_named_in_a_later_tile_of_a_later_band(tmp_path, flags):
+    weight = np.ones((2560, 2048), BF16)
+    weight[2500, 2040] = np.nan
+    source = write_tensors(tmp_path / "model", {NAME: weight})
+    with pytest.raises(InvalidValueError, match=r"holds NaN at \[2500, 2040\]"):
+        quantize_checkpoint(source, tmp_path / "out", Options(**flags))
 
 
 def test_a_scheme_given_in_place_of_the_options_is_refused(tmp_path):

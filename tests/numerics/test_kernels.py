@@ -36,7 +36,10 @@ def test_any_array_and_scheme_gives_the_reference_result(case, method):
     ("shape", "block"),
     [
         ((700, 1001), Block.group(128)),
+        ((2101, 1001), Block.group(128)),
         ((350, 1001), Block.grid(101, 128)),
+        ((2101, 1001), Block.grid(101, 128)),
+        ((700, 1001), Block.tensor()),
         ((70, 4099), Block.grid(3, 50)),
         ((2101, 1001), Block.tensor()),
         ((701, 1001), Block.flat(100)),

@@ -29,11 +29,11 @@ class FastAttention(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
         if func is nn.functional.scaled_dot_product_attention and len(args) == 3:
-            return (_by_kernel if _suits_kernel(*args, options) else _by_torch)(*args, **options)
+            return (_by_kernel if _suits_kernel(options, *args) else _by_torch)(*args, **options)
         return func(*args, **options)
 
 
-def _suits_kernel(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
+def _suits_kernel(options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor) -> bool:
     """The kernel checks no bounds, and knows no mask but the causal one."""
     if any(isinstance(one, Tensor) or one for name, one in options.items() if name not in _KNOWN_OPTIONS):
         return False
