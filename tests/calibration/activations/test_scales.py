@@ -230,9 +230,9 @@ def test_kl_rounds_the_inputs_of_experts_as_a_server_does(text, tmp_path, model_
 
 @pytest.mark.parametrize("scheme", ["W4A4", "NVFP4_W4A4"])
 def test_gptq_gains_by_solving_for_the_quantized_inputs(llama, tmp_path, monkeypatch, scheme):
-    options = {"scheme": scheme, "method": "gptq", "samples": 32} | (
-        {"group": 64} if scheme == "W4A4" else {}
-    )
+    # On fewer samples, the gain is no larger than the noise.
+    options = {"scheme": scheme, "method": "gptq", "samples": 128}
+    options |= {"group": 64} if scheme == "W4A4" else {}
     quantized(llama, tmp_path / "aware", **options)
     monkeypatch.setattr("quantize_cli.jobs.calibrating.Rounding", lambda *_: None)
     quantized(llama, tmp_path / "blind", **options)
