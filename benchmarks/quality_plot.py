@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 PAGE = Path(__file__).parents[1] / "docs" / "quality.md"
 SERIES = {
-    r"qz .*(--text|minmax)|Original": None,
+    r"qz .*(--text|--samples|minmax)|Original": None,
     r"qz .*distill": ("qz distill", "#08306b", "*"),
     r"qz .*gptq": ("qz gptq", "#2171b5", "o"),
     r"qz ": ("qz search", "#6baed6", "s"),
