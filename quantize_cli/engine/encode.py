@@ -99,7 +99,7 @@ class EncodeBand(BandStep, frozen=True):
 def refuse_values(weight: Weight, route: Route, files: OpenFiles) -> None:
     """Read a band again, to name the value that took its sums past the limit."""
     band, scheme = route.band, route.band.encoding.scheme
-    reader = open_reader(weight, Reading(files, "source"), band.axis)
+    reader = open_reader(weight, Reading(files, "screened"), band.axis)
     refuse_unusable(
         weight.name, weight.shape, scheme, band.matrices, reader.read, reader.element, route.limit
     )
