@@ -4,7 +4,7 @@ import ctypes
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -104,6 +104,10 @@ def too_many_tensors_error(place: Path | str, limit: int = MAX_TENSORS) -> Check
     return CheckpointError(f"{place}: has more tensors than the limit of {limit:,}")
 
 
+def batches(count: int) -> Iterator[slice]:
+    return (slice(start, start + BATCH_TENSORS) for start in range(0, count, BATCH_TENSORS))
+
+
 def _ask_library(path: Path) -> str | None:
     try:
         safetensors.safe_open(path, "numpy")
@@ -173,8 +177,7 @@ def _decode(text: bytes, place: str) -> tuple[list[str], list[Entry], dict[str, 
 
 def _is_encoding_of(text: bytes, names: list[str], entries: list[Entry], metadata: object) -> bool:
     pieces = [b"" if metadata is None else msgspec.json.encode({METADATA_KEY: metadata})[1:-1]]
-    batches = (slice(start, start + BATCH_TENSORS) for start in range(0, len(names), BATCH_TENSORS))
-    tables = (dict(zip(names[batch], entries[batch], strict=True)) for batch in batches)
+    tables = (dict(zip(names[batch], entries[batch], strict=True)) for batch in batches(len(names)))
     position, separator = 0, b"{"
     for piece in filter(None, chain(pieces, (msgspec.json.encode(table)[1:-1] for table in tables))):
         if not text.startswith(separator + piece, position):

@@ -13,10 +13,10 @@ import msgspec
 from quantize_cli.bulk import map_alike
 from quantize_cli.checkpoint.failures import system_failures
 from quantize_cli.checkpoint.headers import (
-    BATCH_TENSORS,
     LENGTH_BYTES,
     METADATA_KEY,
     Entry,
+    batches,
     too_many_tensors_error,
 )
 from quantize_cli.checkpoint.limits import MAX_HEADER_BYTES, MAX_TENSORS
@@ -238,7 +238,7 @@ def _header(shard: SafetensorsShard, opening: bytes) -> Iterator[bytes]:
         pairwise(accumulate([part.size for part in shard.parts], initial=0)),
         length - len(opening),
     )
-    for batch in _batches(len(shard.names)):
+    for batch in batches(len(shard.names)):
         parts = shard.parts[batch]
         entries = map(Entry, [part.dtype for part in parts], [part.shape for part in parts], offsets)
         text = b"," + msgspec.json.encode(dict(zip(shard.names[batch], entries, strict=True)))[1:-1]
@@ -248,17 +248,13 @@ def _header(shard: SafetensorsShard, opening: bytes) -> Iterator[bytes]:
     yield b"}".ljust(left)
 
 
-def _batches(count: int) -> Iterator[slice]:
-    return (slice(start, start + BATCH_TENSORS) for start in range(0, count, BATCH_TENSORS))
-
-
 def _write_index(layout: Layout, path: Path) -> None:
     total_size = sum(shard.size - shard.header_size for shard in layout.shards)
     with system_failures(path), path.open("xb") as file:
         file.write(b'{\n  "metadata": {\n    "total_size": %d\n  },\n  "weight_map": {' % total_size)
         separator = b""
         for shard in layout.shards:
-            for batch in _batches(len(shard.names)):
+            for batch in batches(len(shard.names)):
                 entries = msgspec.json.encode(dict.fromkeys(shard.names[batch], shard.name))
                 file.write(separator + msgspec.json.format(entries, indent=4)[1:-2])
                 separator = b","

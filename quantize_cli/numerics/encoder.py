@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +50,10 @@ class EncodedRows(NamedTuple):
     codes: Bytes
     scales: Bytes
     zero_points: NDArray[np.int16]
+
+
+Runs = Iterable[tuple[EncodedRows, ErrorStats]]
+"""The runs of one matrix, each with the errors so far."""
 
 
 def global_scale_for(peak: float, scheme: Scheme) -> float:

@@ -14,7 +14,7 @@ from quantize_cli.formats.compressed.decoding import ZeroPoints, decode_stack, o
 from quantize_cli.numerics.blocks import Block, Shape, ceil_divide
 from quantize_cli.numerics.decoder import Decoder
 from quantize_cli.numerics.elements import BF16, E8M0, F16, F32, FP6_E2M3, FP8_E4M3, Element
-from quantize_cli.numerics.encoder import EncodedRows, Encoder, encoder_for, stack_capacity
+from quantize_cli.numerics.encoder import Encoder, Runs, encoder_for, stack_capacity
 from quantize_cli.numerics.error_stats import ErrorStats
 from quantize_cli.numerics.moving import move_codes
 from quantize_cli.numerics.packing import Bytes, Packing, pack, unpack
@@ -38,8 +38,6 @@ from quantize_cli.weights.reading import Reader, Reading
 METHOD = "compressed-tensors"
 # Loaders misread an MX scale that is labelled F8_E8M0.
 SCALE_DTYPES = {F32: "F32", F16: "F16", BF16: "BF16", FP8_E4M3: "F8_E4M3", E8M0: "U8"}
-Runs = Iterable[tuple[EncodedRows, ErrorStats]]
-"""The runs of one matrix, each with the errors so far."""
 
 
 @dataclass(frozen=True, slots=True)

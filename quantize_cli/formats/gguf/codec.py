@@ -10,7 +10,7 @@ from quantize_cli.checkpoint.tensors import TensorInfo, TensorSpec
 from quantize_cli.numerics.blocks import Shape, ceil_divide
 from quantize_cli.numerics.decoder import Decoder
 from quantize_cli.numerics.elements import E8M0, F32, Element
-from quantize_cli.numerics.encoder import EncodedRows, encoder_for
+from quantize_cli.numerics.encoder import Runs, encoder_for
 from quantize_cli.numerics.error_stats import ErrorStats
 from quantize_cli.numerics.ggml.coder import coder_for
 from quantize_cli.numerics.ggml.layouts import Packed
@@ -27,7 +27,6 @@ from quantize_cli.weights.reading import Reader, Reading, buffer, read_bytes, sp
 from quantize_cli.weights.views import byte_range
 
 NIBBLES = Packing(4)
-Runs = Iterable[tuple[EncodedRows, ErrorStats]]
 
 
 @cache

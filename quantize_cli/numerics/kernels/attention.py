@@ -3,23 +3,22 @@
 import numpy as np
 
 from quantize_cli.numerics.kernels.decoding import put
+from quantize_cli.numerics.kernels.instructions import claim, prefetch
 from quantize_cli.numerics.kernels.lanes import (
     LANES,
     Lanes,
     Pointer,
     Record,
     before,
-    claim,
     compiled,
     from_bits,
     larger,
     largest,
-    load,
+    load_whole,
     multiply_add,
-    prefetch,
     rint,
     spread,
-    store,
+    store_whole,
     to_integers,
     total,
     total_of_each,
@@ -35,20 +34,10 @@ SQUARE = LANES * LANES
 
 
 @compiled
-def _get(pointer: Pointer, at: int) -> Lanes:
-    return load(pointer, at, at + LANES)
-
-
-@compiled
-def _set(pointer: Pointer, at: int, lanes: Lanes) -> None:
-    store(pointer, at, at + LANES, lanes)
-
-
-@compiled
 def _take(heads: Record, at: int) -> Lanes:
     if heads.tile.element.bits == 32:
-        return _get(view(heads.tile.data, np.float32, 0), at)
-    return from_bits(_get(view(heads.tile.data, np.uint16, 0), at) << 16)
+        return load_whole(view(heads.tile.data, np.float32, 0), at)
+    return from_bits(load_whole(view(heads.tile.data, np.uint16, 0), at) << 16)
 
 
 @compiled
@@ -80,18 +69,18 @@ def _score(
                 _fetch_ahead(keys, start + key * keys.token_stride)
             for at in range(0, keys.width, LANES):
                 lanes, own = _take(keys, start + key * keys.token_stride + at), QUERIES_AT_ONCE * at
-                a = multiply_add(lanes, _get(queries, own), a)
-                b = multiply_add(lanes, _get(queries, own + LANES), b)
-                c = multiply_add(lanes, _get(queries, own + 2 * LANES), c)
-                d = multiply_add(lanes, _get(queries, own + 3 * LANES), d)
+                a = multiply_add(lanes, load_whole(queries, own), a)
+                b = multiply_add(lanes, load_whole(queries, own + LANES), b)
+                c = multiply_add(lanes, load_whole(queries, own + 2 * LANES), c)
+                d = multiply_add(lanes, load_whole(queries, own + 3 * LANES), d)
             slot = (key - first) * LANES
-            _set(partials, slot, a)
-            _set(partials, slot + SQUARE, b)
-            _set(partials, slot + 2 * SQUARE, c)
-            _set(partials, slot + 3 * SQUARE, d)
+            store_whole(partials, slot, a)
+            store_whole(partials, slot + SQUARE, b)
+            store_whole(partials, slot + 2 * SQUARE, c)
+            store_whole(partials, slot + 3 * SQUARE, d)
         for query in range(QUERIES_AT_ONCE):
             folded = total_of_each(view(partials, np.float32, query * SQUARE))
-            _set(scores, QUERIES_AT_ONCE * first + query * LANES, folded)
+            store_whole(scores, QUERIES_AT_ONCE * first + query * LANES, folded)
 
 
 @compiled
@@ -99,13 +88,13 @@ def _softmax(scores: Pointer, seen: int, count: int) -> float:
     """Turn one query's first `seen` scores into weights, and the rest into zeros. It gives their sum."""
     peaks, sums, whole = spread(scores[0]), spread(0), seen & -LANES
     for first in range(0, whole, LANES):
-        peaks = larger(peaks, _get(scores, QUERIES_AT_ONCE * first))
+        peaks = larger(peaks, load_whole(scores, QUERIES_AT_ONCE * first))
     peak = largest(peaks)
     for lane in range(seen - whole):
         peak = max(peak, scores[QUERIES_AT_ONCE * whole + lane])
     for first in range(0, count, LANES):
-        weights = before(seen - first, _exp2(_get(scores, QUERIES_AT_ONCE * first) - peak))
-        _set(scores, QUERIES_AT_ONCE * first, weights)
+        weights = before(seen - first, _exp2(load_whole(scores, QUERIES_AT_ONCE * first) - peak))
+        store_whole(scores, QUERIES_AT_ONCE * first, weights)
         sums += weights
     return total(sums)  # type: ignore[no-any-return]
 
@@ -114,24 +103,29 @@ def _softmax(scores: Pointer, seen: int, count: int) -> float:
 def _mix(values: Record, start: int, count: int, is_cold: bool, weights: Pointer, mixed: Pointer) -> None:
     """Sum `count` values under the weights of four queries, sixteen values at a time."""
     for at in range(0, QUERIES_AT_ONCE * values.width, LANES):
-        _set(mixed, at, spread(0))
+        store_whole(mixed, at, spread(0))
     for first in range(0, count, LANES):
         run = view(weights, np.float32, QUERIES_AT_ONCE * first)
         for key in range(first, first + LANES * is_cold):
             _fetch_ahead(values, start + key * values.token_stride)
         for at in range(0, values.width, LANES):
             own = view(mixed, np.float32, QUERIES_AT_ONCE * at)
-            a, b, c, d = _get(own, 0), _get(own, LANES), _get(own, 2 * LANES), _get(own, 3 * LANES)
+            a, b, c, d = (
+                load_whole(own, 0),
+                load_whole(own, LANES),
+                load_whole(own, 2 * LANES),
+                load_whole(own, 3 * LANES),
+            )
             for key in range(min(LANES, count - first)):
                 lanes = _take(values, start + (first + key) * values.token_stride + at)
                 a = multiply_add(lanes, spread(run[key]), a)
                 b = multiply_add(lanes, spread(run[key + LANES]), b)
                 c = multiply_add(lanes, spread(run[key + 2 * LANES]), c)
                 d = multiply_add(lanes, spread(run[key + 3 * LANES]), d)
-            _set(own, 0, a)
-            _set(own, LANES, b)
-            _set(own, 2 * LANES, c)
-            _set(own, 3 * LANES, d)
+            store_whole(own, 0, a)
+            store_whole(own, LANES, b)
+            store_whole(own, 2 * LANES, c)
+            store_whole(own, 3 * LANES, d)
 
 
 @compiled
@@ -155,7 +149,7 @@ def _attend_head(task: Record, sample: int, head: int, room: Pointer) -> None:
         for own in range(height):
             start = _place(query, sample, head * group + (top + own) % group, (top + own) // group)
             for at in range(0, query.width, LANES):
-                _set(queries, QUERIES_AT_ONCE * at + own * LANES, _take(query, start + at) * scale)
+                store_whole(queries, QUERIES_AT_ONCE * at + own * LANES, _take(query, start + at) * scale)
         _score(key, _place(key, sample, head, 0), count, top == 0, queries, partials, scores)
         for own in range(height):
             seen = (top + own) // group + 1 if task.is_causal else count
@@ -164,7 +158,7 @@ def _attend_head(task: Record, sample: int, head: int, room: Pointer) -> None:
         for own in range(height):
             start = _place(output, sample, head * group + (top + own) % group, (top + own) // group)
             for at in range(0, value.width, LANES):
-                lanes = _get(mixed, QUERIES_AT_ONCE * at + own * LANES) / sums[own]
+                lanes = load_whole(mixed, QUERIES_AT_ONCE * at + own * LANES) / sums[own]
                 put(output.tile, start + at, start + at + LANES, lanes, to_integers(spread(0)))
 
 

@@ -11,26 +11,18 @@ from quantize_cli.numerics.kernels.lanes import (
     compiled,
     larger,
     load,
+    load_whole,
     magnitude,
     multiply_add,
     rint,
     smaller,
     spread,
     store,
+    store_whole,
     view,
     where,
 )
 from quantize_cli.numerics.records import FEEDBACK_ROWS
-
-
-@compiled
-def _get(pointer: Pointer, at: int) -> Lanes:
-    return load(pointer, at, at + LANES)
-
-
-@compiled
-def _put(pointer: Pointer, at: int, lanes: Lanes) -> None:
-    store(pointer, at, at + LANES, lanes)
 
 
 @compiled
@@ -51,14 +43,14 @@ def _take_up_errors(run: Record, column: int, errors: Pointer, taken: Pointer) -
     first = second = third = fourth = spread(0)
     for finished in range(run.columns - 1, column, -1):
         share, at = spread(run.feedback[column * run.columns + finished]), finished * FEEDBACK_ROWS
-        first = multiply_add(_get(errors, at), share, first)
-        second = multiply_add(_get(errors, at + LANES), share, second)
-        third = multiply_add(_get(errors, at + 2 * LANES), share, third)
-        fourth = multiply_add(_get(errors, at + 3 * LANES), share, fourth)
-    _put(taken, 0, first)
-    _put(taken, LANES, second)
-    _put(taken, 2 * LANES, third)
-    _put(taken, 3 * LANES, fourth)
+        first = multiply_add(load_whole(errors, at), share, first)
+        second = multiply_add(load_whole(errors, at + LANES), share, second)
+        third = multiply_add(load_whole(errors, at + 2 * LANES), share, third)
+        fourth = multiply_add(load_whole(errors, at + 3 * LANES), share, fourth)
+    store_whole(taken, 0, first)
+    store_whole(taken, LANES, second)
+    store_whole(taken, 2 * LANES, third)
+    store_whole(taken, 3 * LANES, fourth)
 
 
 @compiled
@@ -66,7 +58,7 @@ def _copy_strip(run: Record, matrix: Pointer, top: int, strip: Pointer) -> None:
     for column in range(run.columns):
         for lane in range(0, FEEDBACK_ROWS, LANES):
             lanes = load(view(matrix, np.float32, column * run.rows), top + lane, run.rows)
-            _put(strip, column * FEEDBACK_ROWS + lane, lanes)
+            store_whole(strip, column * FEEDBACK_ROWS + lane, lanes)
 
 
 def round_run(runs: Pointer, level_sets: Pointer, room: Pointer) -> None:
@@ -81,22 +73,22 @@ def round_run(runs: Pointer, level_sets: Pointer, room: Pointer) -> None:
         for candidate in range(run.candidates):
             minima = view(run.minima, np.float32, candidate * run.rows)
             for lane in range(0, FEEDBACK_ROWS, LANES):
-                _put(losses, lane, spread(0))
+                store_whole(losses, lane, spread(0))
             for column in range(run.columns - 1, -1, -1):
                 _take_up_errors(run, column, errors, taken)
                 steps = view(run.steps, np.float32, column * run.step_stride + candidate * run.rows)
                 for lane in range(0, FEEDBACK_ROWS, LANES):
                     at, step = column * FEEDBACK_ROWS + lane, load(steps, top + lane, run.rows)
-                    value = _get(values, at) + load(minima, top + lane, run.rows)
-                    exact = value + _get(moves, at) + _get(taken, lane)
+                    value = load_whole(values, at) + load(minima, top + lane, run.rows)
+                    exact = value + load_whole(moves, at) + load_whole(taken, lane)
                     rounded = _nearest(where(spread(0) < magnitude(step), exact / step, step), levels) * step
-                    _put(errors, at, value - rounded)
+                    store_whole(errors, at, value - rounded)
                     miss = exact - rounded
-                    _put(losses, lane, _get(losses, lane) + miss * miss * run.costs[column])
+                    store_whole(losses, lane, load_whole(losses, lane) + miss * miss * run.costs[column])
             for lane in range(0, FEEDBACK_ROWS, LANES):
-                loss, row = _get(losses, lane), top + lane
-                before = _get(least, lane) if candidate else spread(np.inf)
-                _put(least, lane, smaller(loss, before))
+                loss, row = load_whole(losses, lane), top + lane
+                before = load_whole(least, lane) if candidate else spread(np.inf)
+                store_whole(least, lane, smaller(loss, before))
                 best = where(loss < before, spread(candidate), load(run.best, row, run.rows))
                 store(run.best, row, run.rows, best)
                 for column in range(run.columns):
@@ -105,5 +97,5 @@ def round_run(runs: Pointer, level_sets: Pointer, room: Pointer) -> None:
                         kept,
                         row,
                         run.rows,
-                        where(loss < before, _get(errors, own), load(kept, row, run.rows)),
+                        where(loss < before, load_whole(errors, own), load(kept, row, run.rows)),
                     )

@@ -266,27 +266,6 @@ def view(_context: Any, pointer: Any, dtype: Any, offset: Any) -> Any:
     return result(pointer, dtype, types.intp), lower
 
 
-@_intrinsic
-def prefetch(_context: Any, data: Any, at: Any) -> Any:
-    """Start to bring the byte at `at` into the cache. It need not exist."""
-
-    def lower(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        to_read_and_keep = [builder.gep(arguments[0], [arguments[1]]), _INT32(0), _INT32(3), _INT32(1)]
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), to_read_and_keep)
-
-    return types.void(data, types.intp), lower
-
-
-@_intrinsic
-def claim(_context: Any, counter: Any) -> Any:
-    """The counter's number, which no other thread gets."""
-
-    def lower(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.atomic_rmw("add", arguments[0], ir.IntType(64)(1), "monotonic")
-
-    return types.int64(counter), lower
-
-
 def _is_whole(builder: Any, at: Any, stop: Any) -> Any:
     return builder.icmp_signed(">=", builder.sub(stop, at), at.type(LANES))
 
@@ -363,3 +342,13 @@ def store(_context: Any, pointer: Any, at: Any, stop: Any, lanes: Any) -> Any:
                 )
 
     return types.void(pointer, types.intp, types.intp, lanes), lower
+
+
+@compiled
+def load_whole(pointer: Pointer, at: int) -> Lanes:
+    return load(pointer, at, at + LANES)
+
+
+@compiled
+def store_whole(pointer: Pointer, at: int, lanes: Lanes) -> None:
+    store(pointer, at, at + LANES, lanes)
